@@ -1,0 +1,1 @@
+"""Post-training for language models. README.md lists the public surface; every module here is internal."""

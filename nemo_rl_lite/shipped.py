@@ -1,0 +1,9 @@
+"""Finds configs/ and kernels/, which lie inside the package in a wheel and beside it in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+_ROOT = _PACKAGE.parent if (_PACKAGE.parent / "kernels" / "rms_norm.cu").exists() else _PACKAGE / "_shipped"
+
+CONFIGS = _ROOT / "configs"
+KERNELS = _ROOT / "kernels"

@@ -1,0 +1,119 @@
+// Runs a header-free CUDA source on the CPU. Compile with -DSOURCE='"path.cu"' -DKERNELS='X(name) X(name)'.
+//
+// Threads are coroutines. One warp runs as far as it can before the next starts, so a missing __syncthreads reads
+// shared memory too early, as it could on a GPU.
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#define HOST_SHIM
+#define __device__
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(threads)
+
+static struct { unsigned x; } threadIdx, blockIdx;
+
+namespace shim {
+enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
+struct Thread {
+  ucontext_t context;
+  State state;
+  float offered;
+  char stack[1 << 16];
+};
+static std::vector<Thread> threads;
+static ucontext_t scheduler;
+static std::function<void()> body;
+
+static void wait(State state) {
+  threads[threadIdx.x].state = state;
+  swapcontext(&threads[threadIdx.x].context, &scheduler);
+}
+
+static void start() {
+  body();
+  wait(DONE);
+}
+
+// Returns where the warp stopped. Its threads must agree, since every shuffle names the full warp.
+static State run_warp(unsigned first) {
+  do {
+    for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x)
+      swapcontext(&scheduler, &threads[threadIdx.x].context);
+    for (unsigned i = first; i < first + 32; ++i)
+      if (threads[i].state != threads[first].state) return READY;
+  } while (threads[first].state == AT_SHUFFLE);
+  return threads[first].state;
+}
+
+static bool run_block() {
+  for (Thread& thread : threads) {
+    getcontext(&thread.context);
+    thread.context.uc_stack = {thread.stack, 0, sizeof thread.stack};
+    makecontext(&thread.context, start, 0);
+  }
+  for (;;) {
+    State state = run_warp(0);
+    for (unsigned first = 32; first < threads.size(); first += 32)
+      if (run_warp(first) != state) return false;
+    if (state != AT_BARRIER) return state == DONE;
+  }
+}
+
+template <class... Args, size_t... I>
+void call(void (*kernel)(Args...), void** parameters, std::index_sequence<I...>) {
+  kernel(*(Args*)parameters[I]...);
+}
+
+template <class... Args>
+int launch(void (*kernel)(Args...), unsigned blocks, unsigned block_size, void** parameters) {
+  threads.resize(block_size);
+  body = [&] { call(kernel, parameters, std::index_sequence_for<Args...>()); };
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+    if (!run_block()) return 1;
+  return 0;
+}
+
+template <class To, class From>
+To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+}  // namespace shim
+
+inline void __syncthreads() { shim::wait(shim::AT_BARRIER); }
+
+inline float __shfl_xor_sync(unsigned, float value, int mask) {
+  shim::threads[threadIdx.x].offered = value;
+  shim::wait(shim::AT_SHUFFLE);
+  float taken = shim::threads[threadIdx.x ^ mask].offered;
+  shim::wait(shim::AT_SHUFFLE);
+  return taken;
+}
+
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fsqrt_rn(float a) { return std::sqrt(a); }
+inline float __uint_as_float(unsigned bits) { return shim::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return shim::bit_cast<unsigned>(value); }
+inline float half_to_float(unsigned short bits) { return shim::bit_cast<_Float16>(bits); }
+inline unsigned short float_to_half(float value) { return shim::bit_cast<unsigned short>((_Float16)value); }
+
+#include SOURCE
+
+// Returns 1 if threads diverged at a shuffle or barrier, and 2 for an unknown kernel.
+extern "C" int launch(const char* name, unsigned blocks, unsigned block_size, void** parameters) {
+#define X(kernel) \
+  if (!std::strcmp(name, #kernel)) return shim::launch(kernel, blocks, block_size, parameters);
+  KERNELS
+  return 2;
+}
