@@ -73,7 +73,10 @@ def test_zeros_subnormals_and_unaligned_tensors(shim, dtype):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("    __syncthreads();\n", ""), ("constexpr int VEC = 8;", "constexpr int VEC = 8;\n#define __fadd_rn(a, b) (a)\n")],
+    [
+        ("    __syncthreads();\n", ""),
+        ("constexpr int VEC = 8;", "constexpr int VEC = 8;\n#define __fadd_rn(a, b) (a)\n"),
+    ],
     ids=["missing barrier", "dropped terms"],
 )
 def test_the_shim_exposes_a_faulty_kernel(tmp_path, right, wrong):

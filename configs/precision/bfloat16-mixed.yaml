@@ -1,0 +1,3 @@
+# @package _global_
+policy:
+  precision: bfloat16-mixed

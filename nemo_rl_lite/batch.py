@@ -1,0 +1,113 @@
+"""Groups of tokens, and the packs that lay them end to end with no padding and each prompt stored once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """A prompt and its continuations, none of them empty. Every token of a continuation is scored."""
+
+    prompt: Sequence[int]
+    continuations: Sequence[Sequence[int]]
+
+    @property
+    def sequence_lengths(self) -> list[int]:
+        return [len(self.prompt) + len(continuation) for continuation in self.continuations]
+
+
+class Segment(NamedTuple):
+    """A run of a pack's rows that attends to itself and, if it continues one, to the segment numbered `prompt`."""
+
+    length: int
+    prompt: int | None
+
+
+@dataclass(frozen=True)
+class Pack:
+    input_ids: Tensor
+    position_ids: Tensor
+    segments: tuple[Segment, ...]
+    # Row rows[i] predicts targets[i]. They run sequence by sequence, with scored_lengths[s] entries for sequence s.
+    rows: Tensor
+    targets: Tensor
+    scored_lengths: tuple[int, ...]
+    is_filler: bool = False
+
+    def to(self, device: torch.device) -> "Pack":
+        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def sum_by_sequence(self, per_token: Tensor) -> Tensor:
+        # index_add would use atomics on a GPU, whose order varies.
+        return torch.stack([tokens.sum() for tokens in per_token.split(list(self.scored_lengths))])
+
+
+def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
+    """Without `share_prompts`, each segment is one whole sequence."""
+    ids: list[int] = []
+    positions: list[int] = []
+    segments: list[Segment] = []
+    rows: list[int] = []
+
+    def add_segment(tokens: Sequence[int], prompt: int | None = None) -> range:
+        first_position = 0 if prompt is None else segments[prompt].length
+        ids.extend(tokens)
+        positions.extend(range(first_position, first_position + len(tokens)))
+        if len(tokens):
+            segments.append(Segment(len(tokens), prompt))
+        return range(len(ids) - len(tokens), len(ids))
+
+    for group in groups:
+        if share_prompts:
+            prompt, last_prompt_row = len(segments), add_segment(group.prompt)[-1]
+            for continuation in group.continuations:
+                rows += [last_prompt_row, *add_segment(continuation[:-1], prompt)]  # the last token predicts nothing
+        else:
+            for continuation in group.continuations:
+                rows += add_segment([*group.prompt, *continuation])[len(group.prompt) - 1 : -1]
+
+    continuations = [continuation for group in groups for continuation in group.continuations]
+    return Pack(
+        input_ids=torch.tensor(ids),
+        position_ids=torch.tensor(positions),
+        segments=tuple(segments),
+        rows=torch.tensor(rows),
+        targets=torch.tensor([token for continuation in continuations for token in continuation]),
+        scored_lengths=tuple(map(len, continuations)),
+    )
+
+
+def _fill_bins(sizes: list[int], count: int, max_tokens: int, max_groups: int) -> list[list[int]] | None:
+    """Longest first, each into the lightest bin with room. A group over the budget gets a bin to itself."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        lightest = min((b for b in range(count) if len(bins[b]) < max_groups), key=loads.__getitem__)
+        if bins[lightest] and loads[lightest] + sizes[index] > max_tokens:
+            return None
+        bins[lightest].append(index)
+        loads[lightest] += sizes[index]
+    return [sorted(bins[b]) for b in sorted(range(count), key=lambda b: -loads[b])]
+
+
+def plan_packs(
+    groups: Sequence[Group], ranks: int, max_tokens: int, max_groups: int | None = None, share_prompts: bool = True
+) -> list[list[Pack]]:
+    """Each rank's packs. Every forward is a collective, so all ranks get equally many, of like cost, or filler."""
+    # Unshared sequences are each a forward of their own, so there the packs must hold equally many too.
+    max_groups = (max_groups or len(groups)) if share_prompts else 1
+    sizes = [len(group.prompt) + sum(len(tokens) - 1 for tokens in group.continuations) for group in groups]
+    fewest = max(-(-sum(min(size, max_tokens) for size in sizes) // max_tokens), -(-len(groups) // max_groups))
+    rounds = -(-fewest // ranks)
+    while (bins := _fill_bins(sizes, rounds * ranks, max_tokens, max_groups)) is None:
+        rounds += 1 + rounds // 16
+
+    token = groups[0].prompt[:1]
+    filler = replace(build_pack([Group(token, [token] * len(groups[0].continuations))], share_prompts), is_filler=True)
+    packs = [build_pack([groups[index] for index in members], share_prompts) if members else filler for members in bins]
+    return [packs[rank::ranks] for rank in range(ranks)]

@@ -1,0 +1,64 @@
+"""A set of policy workers, wherever they run."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from nemo_rl_lite.config.schema import ClusterConfig
+from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.policy.worker import PolicyWorker
+from nemo_rl_lite.terminal import say
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# Workers on one machine need no network, and would otherwise look up its name and listen on it.
+SINGLE_NODE_ENV = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+
+
+class WorkerGroup(Protocol):
+    size: int
+
+    def call(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> list[Any]:
+        """Calls a method of every worker and returns the results by rank. `each[rank]` goes before `arguments`."""
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets, for a while, those of the variables that the user has not."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+class LocalGroup:
+    size = 1
+
+    def __init__(self) -> None:
+        self.worker = PolicyWorker()
+
+    def call(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> list[Any]:
+        return [getattr(self.worker, method)(*(each or ()), *arguments)]
+
+
+@contextmanager
+def local_workers(config: ClusterConfig) -> Iterator[LocalGroup]:
+    found = torch.cuda.device_count()
+    if config.gpus_per_node and not found:
+        raise InputError(f"cluster.gpus_per_node asks for {config.gpus_per_node} GPU, but this machine has 0")
+    on_gpu = found > 0 and config.gpus_per_node != 0
+    say(f"Workers: 1 in this process, on {f'the first of {found} GPUs' if on_gpu else 'the CPU'}")
+    group = LocalGroup()
+    with tempfile.TemporaryDirectory() as folder, environment(SINGLE_NODE_ENV):
+        group.worker.connect(0, 1, f"file://{folder}/rendezvous", "cuda" if on_gpu else "cpu")
+        try:
+            yield group
+        finally:
+            group.worker.disconnect()

@@ -1,0 +1,62 @@
+"""The driver's handle on the policy: it takes groups and gives metrics, whatever the number of workers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from nemo_rl_lite.batch import Group, plan_packs
+from nemo_rl_lite.cluster.group import WorkerGroup, local_workers
+from nemo_rl_lite.cluster.ray_session import ray_session
+from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
+from nemo_rl_lite.losses.base import LossFunction
+from nemo_rl_lite.terminal import say
+
+
+@contextmanager
+def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
+    if config.launcher == "local":
+        with local_workers(config) as local_group:
+            yield local_group
+        return
+    with ray_session(config.address) as where:
+        from nemo_rl_lite.cluster.ray_group import ray_workers
+
+        with ray_workers(config, where) as ray_group:
+            yield ray_group
+
+
+class Policy:
+    def __init__(self, workers: WorkerGroup, config: PolicyConfig) -> None:
+        self._workers, self._config = workers, config
+        report = workers.call("load", config)[0]
+        self._shares_prompts = report.shares_prompts
+        for note in report.notes:
+            say(note)
+
+    def run_batch(self, groups: Sequence[Group], loss_fn: LossFunction, *, backward: bool) -> dict[str, float]:
+        limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
+        packs = plan_packs(groups, self._workers.size, *limits, self._shares_prompts)
+        sums: dict[str, list[float]] = defaultdict(list)
+        maxima: dict[str, list[float]] = defaultdict(list)
+        for shares in self._workers.call("run_batch", loss_fn, len(groups), backward, each=packs):
+            for collected, values in ((sums, shares.sums), (maxima, shares.maxima)):
+                for name, per_pack in values.items():
+                    collected[name] += per_pack
+        return {
+            **{name: sum(values) for name, values in sums.items()},
+            **{name: float(np.max(values)) for name, values in maxima.items()},  # the built-in max can drop a NaN
+            "num_valid_samples": len(groups),
+        }
+
+    def step(self, lr: float) -> float:
+        """Applies the gradient of the batches run since the last step, and returns its norm."""
+        return self._workers.call("step", lr)[0]
+
+    def peak_memory_mib(self) -> float:
+        return max(self._workers.call("peak_memory_mib"))
+
+    def export(self, folder: Path) -> None:
+        self._workers.call("export", folder)

@@ -1,0 +1,151 @@
+"""Every config key, with its one default. docs/configuration.md explains them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_refuse_boolean)
+Count = Annotated[int, Field(ge=1), _Number]
+CountOrZero = Annotated[int, Field(ge=0), _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+NonNegative = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+Name = Annotated[str, Field(min_length=1)]
+Precision = Literal["float32", "bfloat16-mixed", "bfloat16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ScheduleConfig(Section):
+    """What every algorithm's own section has."""
+
+    seed: CountOrZero = 42
+    max_num_steps: Count | None = None
+    max_num_epochs: Count = 1
+    val_period: CountOrZero = 10
+    val_at_start: bool = True
+
+
+class DPOSection(ScheduleConfig):
+    reference_policy_kl_penalty: Positive = 0.1
+    preference_loss_weight: NonNegative = 1.0
+    sft_loss_weight: NonNegative = 0.0
+    preference_average_log_probs: bool = False
+    sft_average_log_probs: bool = False
+    require_exact_reference: bool = True
+
+
+class TokenizerConfig(Section):
+    name: Name | None = None
+    chat_template: Name | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class AdamWConfig(Section):
+    lr: NonNegative = 5e-6
+    weight_decay: NonNegative = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+
+
+class OptimizerConfig(Section):
+    kwargs: AdamWConfig = AdamWConfig()
+
+
+class SchedulerConfig(Section):
+    name: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: CountOrZero = 0
+
+
+class PackingConfig(Section):
+    train_mb_tokens: Count = 2048
+
+
+class DTensorConfig(Section):
+    activation_checkpointing: bool = False
+
+
+class PolicyConfig(Section):
+    model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    precision: Precision = "bfloat16-mixed"
+    compile: bool = False
+    deterministic: bool = False
+    train_global_batch_size: Count = 8
+    train_micro_batch_size: Count | None = None
+    max_total_sequence_length: Count = 2048
+    max_grad_norm: Positive | None = 1.0
+    sequence_packing: PackingConfig = PackingConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    dtensor_cfg: DTensorConfig = DTensorConfig()
+
+
+class DataSource(Section):
+    data_path: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+
+
+class DataConfig(Section):
+    train: DataSource = DataSource()
+    validation: DataSource = DataSource()
+    validation_fraction: Fraction = 0.0
+    columns: dict[Literal["prompt", "chosen", "rejected"], Name] = {}
+    system_prompt: str | None = None
+    shuffle: bool = True
+    on_bad_row: Literal["error", "skip"] = "error"
+    on_long_row: Literal["drop", "truncate", "error"] = "drop"
+
+    @model_validator(mode="after")
+    def _one_source_of_validation(self) -> Self:
+        if self.validation.data_path and self.validation_fraction:
+            raise ValueError("set either data.validation.data_path or data.validation_fraction, not both")
+        return self
+
+
+class WandbConfig(Section):
+    project: Name = "nemo-rl-lite"
+    name: Name | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+
+class LoggerConfig(Section):
+    wandb_enabled: bool = True
+    wandb: WandbConfig = WandbConfig()
+
+
+class ClusterConfig(Section):
+    launcher: Literal["ray", "local"] = "ray"
+    address: Name | None = None
+    num_nodes: Count = 1
+    gpus_per_node: CountOrZero | None = None
+    cpu_workers_per_node: Count = 1
+
+    @model_validator(mode="after")
+    def _local_is_one_worker(self) -> Self:
+        several = max(self.num_nodes, self.gpus_per_node or 0, self.cpu_workers_per_node) > 1
+        if self.launcher == "local" and (several or self.address):
+            raise ValueError("launcher=local runs one worker in this process; use cluster.launcher=ray for more")
+        return self
+
+
+class RunConfig(Section):
+    """What every algorithm's config has."""
+
+    output_dir: Name | None = None
+    policy: PolicyConfig = PolicyConfig()
+    data: DataConfig = DataConfig()
+    logger: LoggerConfig = LoggerConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+
+class DPOConfig(RunConfig):
+    dpo: DPOSection = DPOSection()

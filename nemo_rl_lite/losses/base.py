@@ -1,0 +1,28 @@
+"""What a loss is: a pure function of one pack's scores and the whole batch's size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nemo_rl_lite.batch import Pack
+
+
+@dataclass(frozen=True)
+class LossInput:
+    pack: Pack
+    logprobs: Tensor  # fp32, one for each of pack.targets
+    reference_logprobs: Tensor
+    global_groups: int  # over all packs and ranks
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """This pack's share. Shares are added over packs and ranks, so no result depends on how the batch was split."""
+
+    loss: Tensor
+    sums: dict[str, Tensor]
+    maxima: dict[str, Tensor]  # combined by maximum instead
+
+
+LossFunction = Callable[[LossInput], LossOutput]

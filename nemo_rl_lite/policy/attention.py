@@ -1,0 +1,99 @@
+"""Attention over a pack: a continuation's queries meet its prompt's keys and its own.
+
+transformers asks for one mask for each kind of layer and hands it to those layers. We answer with a `PackMask`, so
+sliding windows and chunks follow the model's own rule, and a recomputed layer still knows its pack.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from nemo_rl_lite.batch import Segment
+from nemo_rl_lite.ops.widened import needs_widening
+
+IMPLEMENTATION = "shared_prompt"
+_UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", "indices": "sparse attention"}
+_segments: ContextVar[tuple[Segment, ...]] = ContextVar("segments")
+
+
+@contextmanager
+def attending_within(segments: tuple[Segment, ...]) -> Iterator[None]:
+    token = _segments.set(segments)
+    try:
+        yield
+    finally:
+        _segments.reset(token)
+
+
+class PackMask:
+    """For each segment, which keys each query may see; None where that is plain top-left causal."""
+
+    def __init__(self, mask_function: Callable[..., Tensor], device: torch.device, use_vmap: bool, **_: Any) -> None:
+        if use_vmap:
+            raise NotImplementedError("its attention mask has a rule of its own")
+        self.segments = _segments.get()
+        self.visible: list[Tensor | None] = []
+        for length, prompt in self.segments:
+            if prompt is None and mask_function is causal_mask_function:
+                self.visible.append(None)
+                continue
+            keys = torch.arange(length + (0 if prompt is None else self.segments[prompt].length), device=device)
+            first = keys.new_zeros(1, 1)  # as batch and head index
+            self.visible.append(mask_function(first, first, keys[-length:, None], keys[None, :]))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, softcap: float | None) -> Tensor:
+    if softcap is None:
+        grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(
+            q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=grouped
+        )
+    scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
+    if visible is None:
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+@torch.compiler.disable  # tracing would specialize on each pack's segments
+def _pack_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,  # never applied: the policy and its reference must agree
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, rows, width) and returns (1, rows, heads, width)."""
+    if not isinstance(attention_mask, PackMask):
+        raise NotImplementedError("it builds its own attention mask")
+    for option, feature in _UNSUPPORTED.items():
+        if options.get(option) is not None:
+            raise NotImplementedError(f"it uses {feature}")
+
+    dtype, scale = query.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
+    if needs_widening(query.device, dtype):
+        query, key, value = query.float(), key.float(), value.float()
+    if softcap is not None or query.is_cuda:  # CUDA's masked kernel takes no grouped heads
+        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+
+    lengths = [segment.length for segment in attention_mask.segments]
+    queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+    outputs = []
+    for own, (_, prompt) in enumerate(attention_mask.segments):
+        k, v = (t[own] if prompt is None else torch.cat([t[prompt], t[own]], dim=2) for t in (keys, values))
+        outputs.append(_attend(queries[own], k, v, attention_mask.visible[own], scale, softcap).transpose(1, 2))
+    return torch.cat(outputs, dim=1).to(dtype), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _pack_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, PackMask)

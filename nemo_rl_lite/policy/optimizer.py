@@ -1,0 +1,101 @@
+"""AdamW that loses no small update to bf16, gradient clipping, and learning-rate schedules."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+from nemo_rl_lite.config.schema import AdamWConfig, SchedulerConfig
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _join(weight: Tensor, remainder: Tensor) -> Tensor:
+    return weight.float().view(torch.int32).add_(remainder).view(torch.float32)
+
+
+def _split(exact: Tensor, weight: Tensor, remainder: Tensor) -> None:
+    """Rounds to the nearest bf16, ties away from zero, so that the remainder always fits 16 signed bits."""
+    bits = exact.view(torch.int32)
+    rounded = (bits + 0x8000).bitwise_and_(-0x10000)
+    weight.copy_(rounded.view(torch.float32))
+    remainder.copy_(bits - rounded)
+
+
+class CompensatedAdamW:
+    """torch's fused AdamW. A bf16 weight also keeps the 16 bits that rounding took off, so it steps as fp32 would.
+
+    A bf16 Kahan term, the same size, would itself stop taking in updates below about 1e-5 of the weight.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], config: AdamWConfig) -> None:
+        self.parameters, self.config = list(parameters), config
+        self._state: dict[nn.Parameter, dict[str, Tensor]] = {}
+
+    def _state_of(self, parameter: nn.Parameter) -> dict[str, Tensor]:
+        if parameter not in self._state:
+            weight = _local(parameter)
+            state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
+            state["step"] = weight.new_zeros((), dtype=torch.float32)
+            if weight.dtype == torch.bfloat16:
+                state["remainder"] = torch.zeros_like(weight, dtype=torch.int16)
+            self._state[parameter] = state
+        return self._state[parameter]
+
+    @torch.no_grad()
+    def gradient_norm(self) -> float:
+        """Over all ranks' shards, in fp64: an fp32 sum over an embedding table is off in the fourth digit."""
+        gradients = [_local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+        total = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients]).square().sum()
+        if isinstance(self.parameters[0], DTensor):
+            dist.all_reduce(total)
+        return total.sqrt().item()
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_scale: float = 1.0) -> None:
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                continue
+            weight, state = _local(parameter), self._state_of(parameter)
+            exact = _join(weight, state["remainder"]) if "remainder" in state else weight
+            gradient = _local(parameter.grad).float()
+            adamw(
+                params=[exact],
+                grads=[gradient if gradient_scale == 1.0 else gradient.mul_(gradient_scale)],
+                exp_avgs=[state["mean"]],
+                exp_avg_sqs=[state["mean_square"]],
+                max_exp_avg_sqs=[],
+                state_steps=[state["step"]],
+                lr=lr,
+                beta1=self.config.betas[0],
+                beta2=self.config.betas[1],
+                eps=self.config.eps,
+                weight_decay=self.config.weight_decay,
+                amsgrad=False,
+                maximize=False,
+                fused=True,
+            )
+            if "remainder" in state:
+                _split(exact, weight, state["remainder"])
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def clipping_scale(norm: float, max_norm: float | None) -> float:
+    return 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
+
+
+def learning_rate(peak: float, schedule: SchedulerConfig, step: int, total_steps: int) -> float:
+    """For `step` counted from 1. No step gets a rate of zero, which would waste its batch."""
+    if step <= schedule.warmup_steps:
+        return peak * step / schedule.warmup_steps
+    done = (step - 1 - schedule.warmup_steps) / (total_steps - schedule.warmup_steps)
+    return peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule.name]

@@ -1,0 +1,64 @@
+"""Loads a model's config and weights from a folder or the hub, and exports them again."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from nemo_rl_lite.errors import InputError, summarize
+
+
+def quiet_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def load_model_config(name: str) -> PreTrainedConfig:
+    """Refuses what can be refused without reading any weights."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
+        problem = "holds no model that transformers knows" if Path(name).is_dir() else "is no folder or readable hub id"
+        raise InputError(f"policy.model_name: {name!r} {problem}: {summarize(error)}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"policy.model_name: {name!r} is a {config.model_type} model, not a causal language model")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"policy.model_name: {name!r} is quantized; training needs unquantized weights")
+    return config
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The length past which a model has no positions. RoPE has no such length."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None)
+    return limit if limit and limit > 0 and not getattr(text, "rope_parameters", None) else None
+
+
+def load_model(name: str) -> PreTrainedModel:
+    """In fp32 on the CPU with eager attention, which is the form that the probe trusts."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise InputError(f"policy.model_name: the weights of {name!r} cannot be loaded: {summarize(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"policy.model_name: {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
+
+
+@torch.no_grad()
+def export_model(model: PreTrainedModel, dtype: torch.dtype, folder: Path, writes: bool) -> None:
+    """Every rank must call this; the one that `writes` keeps the gathered weights."""
+    gathered: dict[int, torch.Tensor] = {}  # by identity, so that tied weights stay one tensor
+    state = model.state_dict(keep_vars=True)
+    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
+        whole = tensor.full_tensor().to(dtype) if isinstance(tensor, DTensor) else tensor
+        if writes:
+            gathered[id(tensor)] = whole.cpu()
+    if writes:
+        model.save_pretrained(folder, state_dict={name: gathered[id(tensor)] for name, tensor in state.items()})
+        model.config.dtype = dtype  # save_pretrained wrote that of the embeddings' fp32 shards
+        model.config.save_pretrained(folder)

@@ -1,0 +1,69 @@
+"""Gives a Scorer its dtypes and shards it with FSDP2."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from nemo_rl_lite.config.schema import PolicyConfig, Precision
+from nemo_rl_lite.policy.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    layers: torch.dtype  # as stored
+    rest: torch.dtype  # embeddings, final norm and head, as stored
+    compute: torch.dtype
+
+
+DTYPES: dict[Precision, Dtypes] = {
+    "float32": Dtypes(torch.float32, torch.float32, torch.float32),
+    "bfloat16-mixed": Dtypes(torch.float32, torch.float32, torch.bfloat16),
+    "bfloat16": Dtypes(torch.bfloat16, torch.float32, torch.bfloat16),
+}
+
+
+def _outermost_list_items(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList) and not any(isinstance(item, nn.ModuleList) for item in module):
+        return list(module)
+    return [item for child in module.children() for item in _outermost_list_items(child)]
+
+
+def _find_layers(scorer: Scorer) -> list[nn.Module]:
+    """The repeated blocks. One that shares a weight stays with the root, since tied weights must be in one group."""
+    uses = Counter(parameter for _, parameter in scorer.named_parameters(remove_duplicate=False))
+    return [layer for layer in _outermost_list_items(scorer) if {uses[p] for p in layer.parameters()} == {1}]
+
+
+def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, mesh: DeviceMesh) -> None:
+    layers = _find_layers(scorer)
+    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    for parameter in scorer.parameters():  # not buffers: RoPE's frequencies must stay fp32
+        parameter.data = parameter.data.to(dtypes.layers if parameter in in_layers else dtypes.rest).contiguous()
+
+    for layer in layers:
+        if config.compile:
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+        if config.dtensor_cfg.activation_checkpointing:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    precision = MixedPrecisionPolicy(param_dtype=dtypes.compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*layers, scorer):
+        fully_shard(module, mesh=mesh, mp_policy=precision)
+        # Losses are already divided by the global batch, so the ranks' gradients are summed, not averaged.
+        cast(FSDPModule, module).set_gradient_divide_factor(1.0)
+        cast(FSDPModule, module).set_force_sum_reduction_for_comms(True)
+
+
+def release(scorer: Scorer) -> None:
+    """Frees what FSDP keeps for a backward pass, after forward passes that have none."""
+    root = cast(FSDPModule, scorer)
+    root.reshard()
+    if hasattr(root, "reset_iter_state"):  # without it, older torch keeps a few bytes a layer and forward
+        root.reset_iter_state()

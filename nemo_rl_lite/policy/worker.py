@@ -1,0 +1,134 @@
+"""One rank of the policy. It knows no algorithm: the driver sends it packs and a loss function."""
+
+import copy
+import math
+import os
+import resource
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.config.schema import PolicyConfig
+from nemo_rl_lite.losses.base import LossFunction, LossInput
+from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
+from nemo_rl_lite.policy.patch import widen_linears
+from nemo_rl_lite.policy.pretrained import export_model, load_model, quiet_transformers
+from nemo_rl_lite.policy.probe import build_scorer
+from nemo_rl_lite.policy.scorer import Scorer
+from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    shares_prompts: bool
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Shares:
+    """One rank's part of a batch's metrics: a value for each pack, to be added up or maximized."""
+
+    sums: dict[str, list[float]]
+    maxima: dict[str, list[float]]
+
+
+def _as_floats(metrics: dict[str, list[Tensor]]) -> dict[str, list[float]]:
+    return {name: torch.stack(values).tolist() for name, values in metrics.items()}
+
+
+def _describe(dtypes: Dtypes, widened: bool) -> str:
+    text = f"layer weights {dtypes.layers}, embeddings and head {dtypes.rest}, compute {dtypes.compute}"
+    widening = "; this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32" if widened else ""
+    return f"{text.replace('torch.', '')}, gradient reduction and optimizer float32{widening}"
+
+
+class PolicyWorker:
+    def connect(self, rank: int, world_size: int, rendezvous: str, device_type: str) -> None:
+        # Ray shows each actor one GPU, so it is always number 0.
+        self.rank, self.device = rank, torch.device("cuda:0" if device_type == "cuda" else "cpu")
+        if device_type == "cuda":
+            torch.cuda.set_device(self.device)
+        backend = "nccl" if device_type == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=world_size)
+        self.mesh = init_device_mesh(device_type, (world_size,))
+
+    def disconnect(self) -> None:
+        dist.destroy_process_group()
+
+    def load(self, config: PolicyConfig) -> LoadReport:
+        quiet_transformers()
+        torch.set_float32_matmul_precision("highest")  # no TF32
+        torch.backends.cudnn.allow_tf32 = False
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(config.deterministic)
+
+        self.config, self.dtypes = config, DTYPES[config.precision]
+        self.policy, notes = build_scorer(load_model(config.model_name), config.max_total_sequence_length)
+        if widened := needs_widening(self.device, self.dtypes.compute):
+            widen_linears(self.policy)
+        self.reference = copy.deepcopy(self.policy)
+        shard(self.policy, config, self.dtypes, self.mesh)
+        # The policy's weights are cast to the compute dtype before use, so the reference needs no more bits than that.
+        compute = self.dtypes.compute
+        shard(self.reference, config, replace(self.dtypes, layers=compute, rest=compute), self.mesh)
+        self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
+
+        has_experts = any("expert" in name for name, _ in self.policy.named_parameters())
+        branches = {"torch.compile": config.compile, "experts": has_experts, "CUDA": self.device.type == "cuda"}
+        self.grad_mode_branch = next((name for name, present in branches.items() if present), None)
+        if self.grad_mode_branch:
+            notes.append(f"Reference: runs the training graph, since {self.grad_mode_branch} may branch on grad mode")
+        notes.insert(0, f"Precision {config.precision}: {_describe(self.dtypes, widened)}")
+        return LoadReport(self.policy.shares_prompts, notes)
+
+    def _score(self, scorer: Scorer, packs: list[Pack]) -> list[Tensor]:
+        """The bits of a training forward, with nothing kept for a backward pass."""
+        discarding = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        with torch.set_grad_enabled(self.grad_mode_branch is not None), discarding:
+            logprobs = [scorer(pack).detach() for pack in packs]
+        release(scorer)
+        return logprobs
+
+    def run_batch(self, packs: list[Pack], loss_fn: LossFunction, global_groups: int, backward: bool) -> Shares:
+        packs = [pack.to(self.device) for pack in packs]
+        reference = self._score(self.reference, packs)
+        policy = map(self.policy, packs) if backward else self._score(self.policy, packs)
+        sums: dict[str, list[Tensor]] = defaultdict(list)
+        maxima: dict[str, list[Tensor]] = defaultdict(list)
+        for pack, logprobs, reference_logprobs in zip(packs, policy, reference, strict=True):
+            if pack.is_filler:
+                loss = logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
+            else:
+                output = loss_fn(LossInput(pack, logprobs, reference_logprobs, global_groups))
+                loss = output.loss
+                for collected, values in ((sums, {"loss": loss, **output.sums}), (maxima, output.maxima)):
+                    for name, value in values.items():
+                        collected[name].append(value.detach())
+            if backward:
+                loss.backward()
+        return Shares(_as_floats(sums), _as_floats(maxima))
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""
+        norm = self.optimizer.gradient_norm()
+        if math.isfinite(norm):
+            self.optimizer.step(lr, clipping_scale(norm, self.config.max_grad_norm))
+        self.optimizer.zero_grad()
+        return norm
+
+    def peak_memory_mib(self) -> float:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated() / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def export(self, folder: Path) -> None:
+        export_model(self.policy.model, self.dtypes.layers, folder, writes=self.rank == 0)

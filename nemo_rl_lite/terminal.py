@@ -1,0 +1,38 @@
+"""Everything that is printed. Users' text is never read as markup or as control codes."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _escaped(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str) -> None:
+    _console.print(_escaped(text))
+
+
+def say_error(text: str) -> None:
+    print(_escaped(text), file=sys.stderr)
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(step, status)`, which moves a bar on a terminal and prints a line elsewhere."""
+    if not _console.is_terminal:
+        yield lambda step, status: say(f"step {step}/{total}: {status}")
+        return
+    status_column = TextColumn("left  {task.description}", markup=False)
+    columns = BarColumn(bar_width=24), MofNCompleteColumn(), TimeRemainingColumn(), status_column
+    # Steps can take minutes; rich's default window of 30 s would then hold too few to estimate from.
+    with Progress(*columns, console=_console, refresh_per_second=1, speed_estimate_period=3600) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda step, status: bar.update(task, completed=step, description=_escaped(status))
