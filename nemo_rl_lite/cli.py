@@ -135,14 +135,17 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `nemo-rl-lite ARGV`, and returns its exit code."""
+    arguments = _parser().parse_intermixed_args(argv)
+    # Unwind on SIGTERM as on Ctrl-C, so that the workers are stopped. Ray installs a handler that does the same.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))
     try:
-        _run(_parser().parse_intermixed_args(argv))
+        _run(arguments)
     except ReportedError as error:
         say_error(f"error: {error}")
         return error.exit_code
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as stop:
         say_error("Interrupted. The metrics so far are kept; the model is not saved.")
-        return 128 + signal.SIGINT
+        return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
     return 0
 
 

@@ -98,7 +98,7 @@ class RayGroup:
 
 
 @contextmanager
-def ray_workers(config: ClusterConfig, where: str, actor_class: type = _Actor) -> Iterator[RayGroup]:
+def ray_workers(config: ClusterConfig, where: str) -> Iterator[RayGroup]:
     plan = plan_placement(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
     # One bundle a node. A worker reserves its GPU; the node's cores are shared out by thread count.
     bundle = {"CPU": 1.0, **({"GPU": float(plan.workers_per_node)} if plan.on_gpus else {})}
@@ -112,7 +112,7 @@ def ray_workers(config: ClusterConfig, where: str, actor_class: type = _Actor) -
         say(f"Workers: {size} on {'GPUs' if plan.on_gpus else f'CPUs, {plan.threads} thread(s) each'}, in {where}")
 
         variables = {"OMP_NUM_THREADS": str(plan.threads), **(SINGLE_NODE_ENV if plan.nodes == 1 else {})}
-        remote_class: Any = ray.remote(actor_class)
+        remote_class: Any = ray.remote(_Actor)
         for rank in range(size):
             options = remote_class.options(
                 num_cpus=0,

@@ -30,20 +30,21 @@ def _nearest(key: str, known: list[str]) -> str:
     return max(known, key=likeness)
 
 
-def _describe(error: ErrorDetails, known: list[str]) -> str:
+def _describe(error: ErrorDetails, known: list[str]) -> tuple[str, str]:
+    """The key, and what is wrong with it."""
     path = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         key, _ = next(leaves(error["input"], path))
-        return f"unknown key {key}; the nearest is {_nearest(key, known)}"
+        return key, f"unknown key {key}; the nearest is {_nearest(key, known)}"
     if error["type"] == "model_type":
         example = next(key for key in known if key.startswith(path))
-        return f"{path} is a section, not a value; it holds keys such as {example}"
+        return path, f"{path} is a section, not a value; it holds keys such as {example}"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(error["input"], Mapping):
-        return f"{path}: {reason}"
+        return path, f"{path}: {reason}"
     # pydantic appends the branch of a union to the location, which is no key of ours.
     key = next((key for key in known if f"{path}.".startswith(f"{key}.")), path)
-    return f"{key}: {reason}, got {error['input']!r}"
+    return key, f"{key}: {reason}, got {error['input']!r}"
 
 
 def validate(schema: type[Schema], values: Mapping[str, Any]) -> Schema:
@@ -51,5 +52,5 @@ def validate(schema: type[Schema], values: Mapping[str, Any]) -> Schema:
         return schema.model_validate(values)
     except ValidationError as failure:
         known = [key for key, _ in leaves(schema().model_dump())]
-        problems = dict.fromkeys(_describe(error, known) for error in failure.errors())
-        raise InputError("\n".join(problems)) from None
+        problems = dict(_describe(error, known) for error in failure.errors())  # one line a key
+        raise InputError("\n".join(problems.values())) from None

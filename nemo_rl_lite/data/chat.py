@@ -79,7 +79,7 @@ class ChatEncoder:
         before, mark, closing = self._render([*messages, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)
         if not mark:
             raise InputError("policy.tokenizer: the chat template leaves the assistant's reply out")
-        already_opened = prompt[len(os.path.commonprefix([prompt, before])) :]  # such as "<think>\n"
+        already_opened = prompt[len(os.path.commonprefix([prompt, before])) :]  # noqa: RUF071 - such as "<think>\n"
         return reply.removeprefix(already_opened) + closing
 
     def _reply_ids(self, prompt: str, prompt_ids: list[int], reply: str) -> list[int]:

@@ -70,6 +70,8 @@ class PolicyWorker:
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(config.deterministic)
+        if config.compile:
+            torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiling
 
         self.config, self.dtypes = config, DTYPES[config.precision]
         self.policy, notes = build_scorer(load_model(config.model_name), config.max_total_sequence_length)

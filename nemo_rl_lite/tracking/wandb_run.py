@@ -65,5 +65,9 @@ def wandb_run(
     if not config.wandb_enabled:
         yield lambda step, metrics: None
         return
-    with _start(_import_wandb(), config, folder, settings) as run:
+    run, exit_code = _start(_import_wandb(), config, folder, settings), 1
+    try:  # not `with run`, which prints a traceback for every exception
         yield lambda step, metrics: run.log(metrics, step=step, commit=True)
+        exit_code = 0
+    finally:
+        run.finish(exit_code)

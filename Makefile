@@ -1,0 +1,30 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup dpo test lint gpu-check
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt scripts/setup.sh
+	sh scripts/setup.sh
+	@touch $@
+
+dpo: $(READY)
+	$(BIN)/python examples/run_dpo.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing from the network, so that it runs in a bare GPU container. See docs/kernels.md.
+GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,python3)
+WHEELS := $(wildcard .whl/*.whl)
+
+gpu-check:
+	$(if $(WHEELS),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site $(WHEELS))
+	PYTHONPATH=.whl/site:$$PYTHONPATH HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/gpu --durations=5 $(ARGS)

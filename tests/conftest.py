@@ -1,0 +1,33 @@
+"""Imports neither Ray nor Hydra, since tests/gpu runs without them."""
+
+import os
+
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from nemo_rl_lite.cluster.group import local_workers  # noqa: E402
+from nemo_rl_lite.config.schema import ClusterConfig  # noqa: E402
+from tests.support.tiny import save_tiny_model  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Maps a family's name to a folder with a tiny random model of it and a tokenizer."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder_of(family):
+        if not (root / family).exists():
+            save_tiny_model(family, root / family)
+        return str(root / family)
+
+    return folder_of
+
+
+@pytest.fixture
+def local_group():
+    with local_workers(ClusterConfig(launcher="local", gpus_per_node=0)) as group:
+        yield group

@@ -1,0 +1,53 @@
+"""Short ways to start our own code."""
+
+import functools
+import json
+import math
+
+from nemo_rl_lite.cluster.policy import Policy
+from nemo_rl_lite.config.schema import DPOConfig, DPOSection, PolicyConfig
+from nemo_rl_lite.losses.dpo import dpo_loss
+from tests.support.tiny import random_pairs
+
+DPO_LOSS = functools.partial(dpo_loss, DPOSection())
+PRECISIONS = ["float32", "bfloat16-mixed", "bfloat16"]
+
+
+def load_policy(workers, folder, precision="float32", tokens=128, checkpointing=False, **settings):
+    settings |= {
+        "sequence_packing": {"train_mb_tokens": tokens},
+        "dtensor_cfg": {"activation_checkpointing": checkpointing},
+    }
+    return Policy(workers, PolicyConfig(model_name=folder, precision=precision, **settings))
+
+
+def assert_exact_first_step(policy):
+    groups = random_pairs(7)
+    assert policy.run_batch(groups, DPO_LOSS, backward=False)["ref_logprob_max_abs_diff"] == 0.0
+    first = policy.run_batch(groups, DPO_LOSS, backward=True)
+    assert first["ref_logprob_max_abs_diff"] == 0.0
+    assert math.isclose(first["loss"], math.log(2), rel_tol=3e-7)
+    assert 0 < policy.step(1e-3) < math.inf
+    # So the two really are different models, and the gradient pointed the right way.
+    second = policy.run_batch(groups, DPO_LOSS, backward=False)
+    assert second["ref_logprob_max_abs_diff"] > 0
+    assert second["loss"] < first["loss"]
+
+
+def local_config(folder, output_dir, *, dpo=(), policy=(), data=(), **sections):
+    sections = {"cluster": {"launcher": "local", "gpus_per_node": 0}, "logger": {"wandb_enabled": False}} | sections
+    policy = {"model_name": folder, "precision": "float32", "optimizer": {"kwargs": {"lr": 1e-3}}} | dict(policy)
+    dpo = {"max_num_steps": 2} | dict(dpo)
+    return DPOConfig(output_dir=str(output_dir), dpo=dpo, policy=policy, data=dict(data), **sections)
+
+
+def read_metrics(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)

@@ -1,0 +1,99 @@
+"""Tiny random models, and real tokenizers trained on a few lines."""
+
+import functools
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from nemo_rl_lite.batch import Group
+
+VOCABULARY = 384
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_TEXT = "system\nuser\nassistant\n\n\n What is 12 + 7? The answer is 19. Maybe, who knows. Hello there, I guess\n\n"
+
+_SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,  # large enough for attention to matter
+    "attention_dropout": 0.5,
+    "pad_token_id": 2,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+_ALTERNATING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {"sliding_window": 20}),  # wider than the start-up probe, so only the mask can tell
+    "gemma2": ("gemma2", {**_ALTERNATING, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _ALTERNATING),
+    "gpt2": ("gpt2", {"n_positions": 96, "resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}),
+    "mixtral": ("mixtral", {**_EXPERTS, "output_router_logits": True, "router_jitter_noise": 0.3}),
+    "bamba": ("bamba", _MAMBA),
+    "olmo2": ("olmo2", {}),
+    "granite": ("granite", {"logits_scaling": 4.0}),
+    "phi": ("phi", {}),  # a bias in the head
+    "gpt_oss": ("gpt_oss", {**_ALTERNATING, **_EXPERTS}),
+    "bloom": ("bloom", {}),
+    "longrope": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 24}),
+    "bert": ("bert", {}),
+}
+
+
+@functools.cache
+def _trained_backend(metaspace):
+    backend = Tokenizer(models.BPE())
+    if metaspace:  # like SentencePiece: a space is put before the text
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        backend.decoder, alphabet = decoders.Metaspace(prepend_scheme="first"), [chr(c) for c in range(10, 127)]
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
+    specials = ["<s>", "<|im_start|>", "<|im_end|>"]
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=specials, initial_alphabet=alphabet)
+    backend.train_from_iterator([_TEXT], trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return backend.to_str()
+
+
+def tiny_tokenizer(template=CHATML, metaspace=False):
+    """It adds a BOS of its own, and its pad is its EOS."""
+    tokens = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
+    backend = Tokenizer.from_str(_trained_backend(metaspace))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokens)
+
+
+def save_tiny_model(family, folder):
+    model_type, extras = FAMILIES[family]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**_SMALL, **extras}))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # norms start at 1 and biases at 0, where mistakes would not show
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+
+
+def random_pairs(count, seed=0):
+    rng = random.Random(seed)
+
+    def tokens(most):
+        return [rng.randrange(3, VOCABULARY) for _ in range(rng.randint(1, most))]
+
+    shortest = Group([5], [[6], [7, 8]])
+    return [shortest, *(Group(tokens(30), [tokens(20), tokens(20)]) for _ in range(count - 1))]

@@ -1,0 +1,59 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nemo_rl_lite.batch import Group, build_pack, plan_packs
+
+TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=12)
+GROUPS = st.lists(st.builds(Group, TOKENS, st.lists(TOKENS, min_size=2, max_size=2)), min_size=1, max_size=14)
+seeded = settings(derandomize=True, max_examples=80, deadline=None, database=None)
+
+
+def contexts(pack):
+    """For each scored token, the tokens that its row attends to, followed by the token itself."""
+    pieces = [ids.tolist() for ids in pack.input_ids.split([segment.length for segment in pack.segments])]
+    seen = [
+        ([] if segment.prompt is None else pieces[segment.prompt]) + piece[: row + 1]
+        for segment, piece in zip(pack.segments, pieces, strict=True)
+        for row in range(segment.length)
+    ]
+    assert pack.position_ids.tolist() == [len(context) - 1 for context in seen]
+    return [[*seen[row], target] for row, target in zip(pack.rows.tolist(), pack.targets.tolist(), strict=True)]
+
+
+def expected_contexts(groups):
+    return [[*g.prompt, *reply[: n + 1]] for g in groups for reply in g.continuations for n in range(len(reply))]
+
+
+@seeded
+@given(GROUPS, st.booleans())
+def test_each_token_is_predicted_from_exactly_what_precedes_it(groups, share):
+    pack = build_pack(groups, share)
+    assert contexts(pack) == expected_contexts(groups)
+    assert pack.scored_lengths == tuple(len(reply) for group in groups for reply in group.continuations)
+
+
+@seeded
+@given(GROUPS, st.integers(1, 5), st.integers(1, 90), st.none() | st.integers(1, 4), st.booleans())
+def test_a_plan_holds_every_group_once_within_its_limits(groups, ranks, budget, most, share):
+    plan = plan_packs(groups, ranks, budget, most, share)
+    assert len(plan) == ranks
+    assert len({len(packs) for packs in plan}) == 1
+    real = [pack for packs in plan for pack in packs if not pack.is_filler]
+    assert sorted(context for pack in real for context in contexts(pack)) == sorted(expected_contexts(groups))
+    for pack in real:
+        pairs = len(pack.scored_lengths) / 2
+        assert pairs == 1 or (len(pack.input_ids) <= budget and pairs <= (most or pairs))
+    if not share:
+        assert {len(pack.segments) for packs in plan for pack in packs} == {2}
+
+
+def test_a_prompt_is_stored_once():
+    assert build_pack([Group([1, 2], [[3, 4], [5, 6, 7]])]).input_ids.tolist() == [1, 2, 3, 5, 6]
+
+
+@pytest.mark.parametrize("budget", [100, 1000])
+def test_ranks_get_like_loads(budget):
+    groups = [Group([0] * length, [[1], [1]]) for length in (90, 10, 50, 50, 60, 40, 70, 30)]
+    loads = [sum(len(pack.input_ids) for pack in packs) for packs in plan_packs(groups, 2, budget)]
+    assert loads == pytest.approx([200, 200], abs=10)  # taking turns would give 270 and 130

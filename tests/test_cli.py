@@ -1,0 +1,175 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from safetensors.torch import load_file, save_file
+
+from nemo_rl_lite.cli import load_configs, main
+from nemo_rl_lite.config.schema import DPOConfig
+from nemo_rl_lite.config.validate import leaves
+from nemo_rl_lite.shipped import CONFIGS
+from tests.support.runs import PRECISIONS, read_metrics, write_jsonl
+
+LOCAL = ["cluster.launcher=local", "logger.wandb_enabled=false"]
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Runs a command that must be refused, and returns its one line."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(["dpo", *LOCAL, *arguments]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert not Path("outputs").exists()
+        return line
+
+    return run
+
+
+def test_defaults_are_the_schemas_and_every_key_can_be_overridden():
+    assert load_configs([]) == load_configs([], CONFIGS / "dpo.yaml") == [DPOConfig()]
+    overrides = [f"{key}={json.dumps(value)}" for key, value in leaves(DPOConfig().model_dump(mode="json"))]
+    assert load_configs(overrides) == [DPOConfig()]
+    (config,) = load_configs(["policy.tokenizer.chat_template_kwargs.think=false", "+data.train.data_path=[a,b]"])
+    assert (config.policy.tokenizer.chat_template_kwargs, config.data.train.data_path) == ({"think": False}, ["a", "b"])
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    listed = re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)
+    assert sorted(listed) == sorted(key for key, _ in leaves(DPOConfig().model_dump()))
+
+
+@pytest.mark.parametrize("key", ["precision", "policy.precision"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_precision_is_a_group_and_a_key_and_beats_the_file(tmp_path, key, precision):
+    (tmp_path / "c.yaml").write_text("policy: {precision: bfloat16}")
+    assert load_configs([f"{key}={precision}"], tmp_path / "c.yaml")[0].policy.precision == precision
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_lies_between_defaults_and_overrides(tmp_path, encoding):
+    (tmp_path / "parent.yaml").write_text("dpo: {seed: 1, val_period: 1, max_num_epochs: 3}")
+    text = "defaults: [parent, precision: float32, _self_]\r\ndpo: {seed: 2, val_period: 2}\r\n"
+    (tmp_path / "c.yaml").write_bytes((text + "policy: {optimizer: {kwargs: {lr: 1e-4}}}").encode(encoding))
+    (config,) = load_configs(["dpo.seed=7"], tmp_path / "c.yaml")
+    assert (config.dpo.seed, config.dpo.val_period, config.dpo.max_num_epochs) == (7, 2, 3)
+    assert (config.policy.precision, config.policy.optimizer.kwargs.lr) == ("float32", 1e-4)
+
+
+@pytest.mark.parametrize("text", [r"costs \${x}: é", "1e5", "no", r"a\b"])
+def test_a_printed_config_reads_back_the_same(tmp_path, capsys, text):
+    override = f"data.system_prompt='{text}'"
+    assert main(["dpo", "--cfg", "job", override]) == 0
+    (tmp_path / "c.yaml").write_text(capsys.readouterr().out)
+    assert load_configs([], tmp_path / "c.yaml") == load_configs([override]) != [DPOConfig()]
+
+
+def test_multirun_gives_each_run_a_folder(tiny_model, tmp_path):
+    settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}", "dpo.max_num_steps=1"]
+    assert main(["dpo", "--multirun", *LOCAL, *settings, "policy.optimizer.kwargs.lr=1e-3,2e-3"]) == 0
+    assert [read_metrics(tmp_path / run)[-1]["train/lr"] for run in "01"] == [1e-3, 2e-3]
+    assert yaml.safe_load((tmp_path / "1/config.yaml").read_text())["output_dir"] == str(tmp_path / "1")
+
+
+def test_nothing_heavy_is_imported_before_the_config_is_checked():
+    program = (
+        "import sys, nemo_rl_lite.cli as c; c.main(['dpo', 'a=1']); print({'torch', 'ray', 'wandb'} & {*sys.modules})"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("policy.precison=float32", "unknown key policy.precison; the nearest is policy.precision$"),
+        ("polcy.optimizer.kwargs.lr=1", "nearest is policy.optimizer.kwargs.lr$"),
+        ("+policy.lr=1", "nearest is policy.optimizer.kwargs.lr$"),
+        ("max_num_steps=1", "nearest is dpo.max_num_steps$"),
+        ("policy.precision=fp16", "policy.precision: should be 'float32', .* got 'fp16'"),
+        ("precision=fp16", "should be one of bfloat16, "),
+        ("dpo.max_num_steps=0", "dpo.max_num_steps: should be greater"),
+        ("dpo.max_num_steps=true", "should be a number"),
+        ("policy.optimizer.kwargs.lr=nan", "policy.optimizer.kwargs.lr: should be"),
+        ("data.train=a.jsonl", "data.train is a section.* data.train.data_path"),
+        ("data.train.data_path=[]", "data.train.data_path: "),
+        ("data.columns.question=q", "data.columns: should be 'prompt'"),
+        ("dpo.seed=1,2", "need --multirun"),
+        ("dpo.seed", "write KEY=VALUE"),
+        ("dpo.seed=${nowhere}", "nowhere"),
+        ("hydra.run.dir=a", "output_dir sets"),
+        ("cluster.cpu_workers_per_node=2", "launcher=local runs one worker"),
+        ("--config=none.yaml", "none.yaml: no such file"),
+        ("policy.model_name=nobody/nothing", "policy.model_name: 'nobody/nothing' is no folder or readable hub id"),
+        ("policy.model_name=.", "holds no model"),
+    ],
+)
+def test_a_bad_argument_is_one_message(refusal, argument, message):
+    assert re.search(message, refusal(argument))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dpo:\n  seed: 1\n  seed: 2", "c.yaml, line 3: not valid YAML: found duplicate key seed"),
+        ("dpo:\n\tseed: 1", "c.yaml, line 2: not valid YAML"),
+        ("- a", "expected sections"),
+        ("dpo: {sead: 1}", "nearest is dpo.seed"),
+        ("defaults: [absent, _self_]", "absent"),
+    ],
+)
+def test_a_bad_config_file_is_one_message(refusal, text, message):
+    Path("c.yaml").write_text(text)
+    assert message in refusal("--config", "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("data.train.data_path=none.jsonl", "data.train.data_path: no such file: none.jsonl"),
+        ("data.validation.data_path=none.jsonl", "data.validation.data_path: no such file"),
+        ("data.train.data_path=bad.jsonl", r"bad.jsonl, line 1: field 'chosen': missing"),
+        ("data.train.data_path=bad.jsonl", r"The row has '\x1b[2J[red]'"),
+        ("output_dir=bad.jsonl/run", "is not a folder that can be written to"),
+        ("policy.tokenizer.name=nobody/nothing", "policy.tokenizer.name: no tokenizer"),
+        ("policy.tokenizer.chat_template=none.jinja", "none.jinja: no such file"),
+    ],
+)
+def test_bad_input_is_one_message(refusal, tiny_model, argument, message):
+    write_jsonl(Path("bad.jsonl"), [{"\x1b[2J[red]": "a"}])
+    assert message in refusal(f"policy.model_name={tiny_model('llama')}", argument)
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file(
+        {name: w.clone() for name, w in weights.items() if name != "model.norm.weight"}, folder / "model.safetensors"
+    )
+
+
+def edit_config(**changes):
+    return lambda f: (f / "config.json").write_text(json.dumps(json.loads((f / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (drop_a_weight, "lacks 1 of its weights, such as model.norm.weight"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "cannot be loaded"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no tokenizer"),
+        (edit_config(model_type="t5"), "not a causal language model"),
+        (edit_config(model_type="unheard_of"), "unheard_of"),
+        (edit_config(vocab_size=10), "the model has only 10 tokens"),
+        (edit_config(quantization_config={"quant_method": "awq"}), "is quantized"),
+    ],
+)
+def test_a_bad_model_is_one_message(refusal, tiny_model, damage, message):
+    damage(Path(shutil.copytree(tiny_model("llama"), "damaged")))
+    assert message in refusal("policy.model_name=damaged")
