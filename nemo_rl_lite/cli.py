@@ -136,16 +136,24 @@ def _run(arguments: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `nemo-rl-lite ARGV`, and returns its exit code."""
     arguments = _parser().parse_intermixed_args(argv)
-    # Unwind on SIGTERM as on Ctrl-C, so that the workers are stopped. Ray installs a handler that does the same.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))
+    stopped_by = signal.SIGINT
+
+    def interrupt(*_: object) -> None:
+        nonlocal stopped_by
+        stopped_by = signal.SIGTERM
+        raise KeyboardInterrupt  # unwinds as Ctrl-C does, so that the workers are stopped
+
+    previous_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
         _run(arguments)
     except ReportedError as error:
         say_error(f"error: {error}")
         return error.exit_code
-    except (KeyboardInterrupt, SystemExit) as stop:
+    except KeyboardInterrupt:
         say_error("Interrupted. The metrics so far are kept; the model is not saved.")
-        return 128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
+        return 128 + stopped_by
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
     return 0
 
 

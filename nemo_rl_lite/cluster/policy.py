@@ -31,6 +31,9 @@ def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
 class Policy:
     def __init__(self, workers: WorkerGroup, config: PolicyConfig) -> None:
         self._workers, self._config = workers, config
+        say("Loading the weights, and checking the patched model against the stock one")
+        if (folder := Path(config.model_name)).is_dir():  # a cluster's workers start in another directory
+            config = config.model_copy(update={"model_name": str(folder.absolute())})
         report = workers.call("load", config)[0]
         self._shares_prompts = report.shares_prompts
         for note in report.notes:

@@ -2,13 +2,17 @@
 
 import logging
 import os
+import signal
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from unittest import mock
 
 from nemo_rl_lite.cluster.group import environment
 from nemo_rl_lite.errors import InputError, summarize
 
+CONNECT_SECONDS = 10
 _EMBEDDED_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -16,31 +20,43 @@ _EMBEDDED_ENV = {
 }
 
 
+def _start_embedded(ray: ModuleType) -> None:
+    # Ray's API server asks cloud metadata addresses who it is, even with the dashboard and usage statistics off, and
+    # no setting stops that. We use nothing that it serves.
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
+    ):
+        ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    try:
+        host, _, port = address.rpartition(":")
+        if port.isdigit():  # Ray itself would retry a wrong address for many minutes
+            socket.create_connection((host.rpartition("/")[2].strip("[]"), int(port)), CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        raise InputError(f"cluster.address: cannot join Ray at {address!r}: {summarize(error)}") from None
+
+
 @contextmanager
 def ray_session(address: str | None) -> Iterator[str]:
     """Yields words for which Ray this is. One that the caller has initialized is used and left running."""
-    address = address or os.environ.get("RAY_ADDRESS")
-    embedded = address in (None, "", "local")
-    with environment(_EMBEDDED_ENV if embedded else {}):
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with environment(_EMBEDDED_ENV if address == "local" else {}):
         import ray  # it reads the environment on import
 
         if ray.is_initialized():
             yield "the Ray that this process had started"
             return
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            if embedded:
-                # Ray's API server asks cloud metadata addresses who it is, even with the dashboard and usage
-                # statistics off, and no setting stops that. We use nothing that it serves.
-                with (
-                    mock.patch("ray._private.node.Node.start_api_server"),
-                    mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-                ):
-                    ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+            if address == "local":
+                _start_embedded(ray)
             else:
-                try:
-                    ray.init(address, logging_level=logging.ERROR)
-                except (ConnectionError, ValueError, RuntimeError) as error:
-                    raise InputError(f"cluster.address: cannot join Ray at {address!r}: {summarize(error)}") from None
-            yield "an embedded Ray" if embedded else f"the Ray cluster at {address}"
+                _join(ray, address)
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts a driver that is waiting for a result
+            yield "an embedded Ray" if address == "local" else f"the Ray cluster at {address}"
         finally:
             ray.shutdown(wait_for_processes=True)

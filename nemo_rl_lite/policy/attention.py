@@ -19,7 +19,6 @@ from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.ops.widened import needs_widening
 
 IMPLEMENTATION = "shared_prompt"
-_UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", "indices": "sparse attention"}
 _segments: ContextVar[tuple[Segment, ...]] = ContextVar("segments")
 
 
@@ -76,9 +75,10 @@ def _pack_attention(
     """Takes (1, heads, rows, width) and returns (1, rows, heads, width)."""
     if not isinstance(attention_mask, PackMask):
         raise NotImplementedError("it builds its own attention mask")
-    for option, feature in _UNSUPPORTED.items():
-        if options.get(option) is not None:
-            raise NotImplementedError(f"it uses {feature}")
+    for name, option in options.items():
+        # Such as a bias or sparse indices, which may do nothing on the probe's few tokens and much on a real pack.
+        if isinstance(option, Tensor) and name != "position_ids":
+            raise NotImplementedError("it uses attention sinks" if name == "s_aux" else f"its attention takes {name}")
 
     dtype, scale = query.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
     if needs_widening(query.device, dtype):

@@ -26,6 +26,10 @@ def _with_forward(base: type, forward: Callable[..., Tensor]) -> type:
     return type(base.__name__, (base,), {"forward": forward})
 
 
+def _replace_forward(module: Any, forward: Callable[..., Tensor]) -> None:
+    module.__class__ = _with_forward(module.__class__, forward)
+
+
 def _norm_forward(self: Any, x: Tensor) -> Tensor:
     return rms_norm(x, self.weight.to(x.dtype), **self.rms_norm_options)
 
@@ -63,7 +67,7 @@ def patch_norms(model: nn.Module) -> str:
             continue
         if options := _norm_options(module):
             vars(module)["rms_norm_options"] = options
-            module.__class__ = _with_forward(module.__class__, _norm_forward)
+            _replace_forward(module, _norm_forward)
             patched += 1
         else:
             kept[name] += 1
@@ -83,4 +87,4 @@ def widen_linears(model: nn.Module) -> None:
     forwards = {nn.Linear: _linear_forward, Conv1D: _conv1d_forward}
     for module in model.modules():
         if forward := forwards.get(type(module)):
-            module.__class__ = _with_forward(module.__class__, forward)
+            _replace_forward(module, forward)

@@ -48,8 +48,9 @@ class _Probe:
             embedded.append((inputs[0], output))
             return output.clone()
 
+        pack = build_pack(self.groups, scorer.shares_prompts)
         with scorer.model.get_input_embeddings().register_forward_hook(watch):
-            logprobs = scorer(build_pack(self.groups, scorer.shares_prompts))
+            logprobs = scorer(pack)
 
         # A gradient shows the faintest leak exactly, where a tolerance would let it pass.
         prompt, reply = self.groups[-1].prompt, self.groups[-1].continuations[-1]
@@ -61,7 +62,8 @@ class _Probe:
                     if scorer.shares_prompts
                     else "a token's logprob depends on later tokens, so it is not causal"
                 )
-        error = (logprobs - self.expected).abs().max().item()
+        with torch.no_grad():  # a model that keeps its last activations could not be copied with a graph behind them
+            error = (scorer(pack) - self.expected).abs().max().item()
         if not error <= self.tolerance:
             raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")
 
@@ -135,7 +137,8 @@ def build_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, list[
             scorer, layout = _share_prompts(model, transform, probe, max_length), "packs with each prompt stored once"
         except Exception as error:
             scorer = _keep_apart(model, transform, probe)
-            layout = f"one sequence at a time, since this model cannot share a pack: {summarize(error)}"
+            reason = "it works on the attention mask itself" if "PackMask" in str(error) else summarize(error)
+            layout = f"one sequence at a time, since this model cannot share a pack: {reason}"
     except Exception as error:
         raise InputError(f"{type(model).__name__} is not supported: {summarize(error)}") from error
     return scorer, [f"Norms: {norms}", f"Layout: {layout}"]

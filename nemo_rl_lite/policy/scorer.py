@@ -9,6 +9,14 @@ from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
 from nemo_rl_lite.policy.attention import attending_within
 
 
+class _ReachedHead(Exception):
+    """Carries the head's input out of the model's forward pass, before any logits are computed."""
+
+
+def _stop_at_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    raise _ReachedHead(inputs[0])
+
+
 class Scorer(nn.Module):
     """Maps a pack to the fp32 logprobs of its targets. It is the FSDP root, and logits never leave it."""
 
@@ -21,16 +29,22 @@ class Scorer(nn.Module):
     def forward(self, pack: Pack) -> Tensor:
         if self.shares_prompts:
             with attending_within(pack.segments):
-                hidden = self._hidden_states(pack.input_ids, position_ids=pack.position_ids[None])
+                hidden = self._head_input(pack.input_ids, position_ids=pack.position_ids[None])
         else:
             sequences = pack.input_ids.split([segment.length for segment in pack.segments])
-            hidden = torch.cat([self._hidden_states(ids) for ids in sequences])
+            hidden = torch.cat([self._head_input(ids) for ids in sequences])
         head = self.model.get_output_embeddings()
         # Unlike indexing, an embedding lookup adds up a repeated row's gradients in a fixed order.
         scored = nn.functional.embedding(pack.rows, hidden)
         return token_logprobs(scored, head.weight, head.bias, pack.targets, self.transform)
 
-    def _hidden_states(self, ids: Tensor, **positions: Tensor) -> Tensor:
+    def _head_input(self, ids: Tensor, **positions: Tensor) -> Tensor:
+        """Runs the whole model rather than its trunk, since some scale or project the trunk's output first."""
         # Given no mask, transformers would take every jump in the positions for the start of a new document.
         no_padding = torch.ones_like(ids[None])
-        return self.model.base_model(input_ids=ids[None], attention_mask=no_padding, use_cache=False, **positions)[0][0]
+        try:
+            with self.model.get_output_embeddings().register_forward_pre_hook(_stop_at_head):
+                self.model(input_ids=ids[None], attention_mask=no_padding, use_cache=False, **positions)
+        except _ReachedHead as reached:
+            return reached.args[0][0]
+        raise NotImplementedError("its forward pass does not call its output head")

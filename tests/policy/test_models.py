@@ -15,6 +15,7 @@ from tests.support.tiny import FAMILIES, VOCABULARY, random_pairs
 
 UNPACKED = {
     "bamba": "carry state",
+    "recurrent_gemma": "one sequence at a time",
     "gpt_oss": "attention sinks",
     "bloom": "attention interface",
     "longrope": "RoPE changes with the length",
@@ -53,6 +54,14 @@ def test_an_unknown_change_to_the_logits_is_refused_by_name(tiny_model, monkeypa
     monkeypatch.setattr(LlamaForCausalLM, "forward", clamping)
     with pytest.raises(InputError, match=r"LlamaForCausalLM is not supported: .*its logits"):
         build_scorer(load_model(tiny_model("llama")), 64)
+
+
+def test_an_unknown_input_to_attention_is_not_ignored(tiny_model, monkeypatch):
+    stock = LlamaModel.forward
+    monkeypatch.setattr(LlamaModel, "forward", lambda self, **kwargs: stock(self, blocks=torch.ones(1), **kwargs))
+    scorer, notes = build_scorer(load_model(tiny_model("llama")), 64)
+    assert not scorer.shares_prompts
+    assert "its attention takes blocks" in notes[-1]
 
 
 def test_a_model_that_ignores_positions_is_not_packed(tiny_model, monkeypatch):

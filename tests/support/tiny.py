@@ -50,6 +50,8 @@ FAMILIES = {
     "gpt_oss": ("gpt_oss", {**_ALTERNATING, **_EXPERTS}),
     "bloom": ("bloom", {}),
     "longrope": ("phi3", {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 24}),
+    "modernbert": ("modernbert-decoder", {}),  # more layers between the trunk and the head
+    "recurrent_gemma": ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}),  # keeps activations on modules
     "bert": ("bert", {}),
 }
 

@@ -1,0 +1,60 @@
+"""`cluster.address`, against a real Ray of two nodes on this machine's loopback."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from nemo_rl_lite.algorithms.dpo import run_dpo
+from nemo_rl_lite.errors import InputError
+from tests.support.runs import local_config, read_metrics
+
+TWO_NODES = """
+import sys
+from unittest import mock
+from ray.cluster_utils import Cluster
+
+with mock.patch("ray._private.node.Node.start_api_server"):
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(num_cpus=1, include_dashboard=False)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeypatch):
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    for name, value in (settings | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token"}).items():
+        monkeypatch.setenv(name, value)
+    alone = run_dpo(local_config(tiny_model("llama"), tmp_path / "alone"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
+        address = cluster.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        command = [
+            sys.executable,
+            "-m",
+            "nemo_rl_lite.cli",
+            "dpo",
+            "--config",
+            alone / "config.yaml",
+            "output_dir=joined",
+        ]
+        command += ["cluster.launcher=ray", f"cluster.address={address}", "cluster.num_nodes=2"]
+        subprocess.run(command, cwd=tmp_path, check=True, timeout=180)
+    for got, want in zip(read_metrics(tmp_path / "joined"), read_metrics(alone), strict=True):
+        names = [name for name in want if name.startswith(("train/", "validation/"))]
+        assert [got[name] for name in names] == pytest.approx([want[name] for name in names], rel=1e-3, abs=1e-5)
+    assert (tmp_path / "joined/model/model.safetensors").exists()
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(tiny_model, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="cannot join Ray at"):
+            run_dpo(
+                local_config(tiny_model("llama"), tmp_path, cluster={"address": "{}:{}".format(*closed.getsockname())})
+            )
