@@ -89,7 +89,7 @@ def _read_config_file(path: Path) -> DictConfig:
     """Its `defaults` list may name files beside it, and ours."""
     text = read_text(path)
     with _blaming(str(path)):
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path}: expected sections of keys, such as 'policy:'")
         node = OmegaConf.create(text)
         if "defaults" not in node:
@@ -123,7 +123,8 @@ def load_configs(overrides: Sequence[str], file: Path | None = None, multirun: b
 def _run(arguments: argparse.Namespace) -> None:
     configs = load_configs(arguments.overrides, arguments.config, arguments.multirun)
     if arguments.cfg:
-        print(*(config_as_yaml(config.model_dump(mode="json")) for config in configs), sep="---\n", end="")
+        documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
+        sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
         return
     from nemo_rl_lite.algorithms.dpo import run_dpo
 

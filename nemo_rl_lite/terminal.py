@@ -13,7 +13,8 @@ _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _escaped(text: str) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return text.encode(_console.encoding, "backslashreplace").decode(_console.encoding)
 
 
 def say(text: str) -> None:

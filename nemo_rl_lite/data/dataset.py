@@ -70,8 +70,8 @@ def _encode_rows(split: str, rows: Iterable[Row], config: DataConfig, encoder: C
             group = Group(group.prompt, [reply[: limit - len(group.prompt)] for reply in group.continuations])
         if group.continuations[0] == group.continuations[1]:
             noted["with identical replies, which show no preference"].append(row.place)
-        if not (pair.chosen.strip() and pair.rejected.strip()):
-            noted["with an empty reply"].append(row.place)
+        if not all(text.strip() for text in (pair.prompt[-1]["content"], pair.chosen, pair.rejected)):
+            noted["with an empty prompt or reply"].append(row.place)
         groups.append(group)
 
     counts = "".join(f"\n  {len(places)} {what}; the first: {places[0]}" for what, places in noted.items())

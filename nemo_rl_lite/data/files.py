@@ -92,5 +92,7 @@ def read_rows(path: Path) -> Iterator[Row]:
     if Path(path.name.lower().removesuffix(".gz")).suffix in _OTHER_FORMATS:
         raise InputError(f"{path}: only JSON Lines and JSON files can be read")
     text = read_text(path)
+    if not text or text.isspace():
+        raise InputError(f"{path}: is empty")
     is_document = re.match(r"\s*(\[|\{[ \t]*\n)", text)
     return _read_document(path, text) if is_document else _read_lines(path, text)

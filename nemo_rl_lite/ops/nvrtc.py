@@ -28,13 +28,13 @@ def compile_cubin(file_name: str, architecture: str, *options: str) -> tuple[byt
     try:
         flags = [flag.encode() for flag in ("--std=c++17", f"--gpu-architecture={architecture}", *options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         if int(status) != 0:
             raise RuntimeError(f"{file_name} does not compile for {architecture}:\n{log.decode()}")
-        cubin = b" " * _checked(nvrtc.nvrtcGetCUBINSize(program))
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin, log.decode()
+        return bytes(cubin), log.decode()
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -119,7 +119,8 @@ def test_a_bad_row_is_named_by_file_line_and_field_or_skipped_aloud(tmp_path, ca
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b"", "has no rows"),
+        ("a.jsonl", b"\n", "a.jsonl: is empty"),
+        ("a.json", b"[]", "has no rows"),
         ("a.jsonl", LINE.replace("\\u2028", "").replace("\u2028", "").encode("cp1252"), "line 1: not UTF-8 text"),
         ("a.jsonl", '{"a": 1}'.encode("utf-16-le"), "unmarked UTF-16"),
         ("a.jsonl.gz", b"plain", "cannot be read"),
@@ -127,7 +128,7 @@ def test_a_bad_row_is_named_by_file_line_and_field_or_skipped_aloud(tmp_path, ca
         ("a.json", f"[\n{LINE},\n{{oops}}]".encode(), "line 3: not valid JSON"),
         ("a.csv", b"prompt,chosen,rejected", "only JSON Lines and JSON"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -150,6 +151,14 @@ def test_long_rows_are_dropped_cut_or_refused_and_always_counted(tmp_path, capsy
         load(path, 40, on_long_row="error")
     with pytest.raises(InputError, match="none of its 3 rows is left"):
         load(path, 5)
+
+
+def test_rows_that_teach_nothing_are_kept_but_counted(tmp_path, capsys):
+    rows = [ROW | {"rejected": ROW["chosen"]}, ROW | {"prompt": ""}, ROW | {"chosen": " "}]
+    assert len(load(write_jsonl(tmp_path / "a.jsonl", rows)).train) == 3
+    printed = capsys.readouterr().out
+    assert "1 with identical replies" in printed
+    assert "2 with an empty prompt or reply" in printed
 
 
 def test_validation_is_the_users_or_none_and_shares_no_prompt(tmp_path):
