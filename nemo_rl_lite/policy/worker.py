@@ -84,7 +84,7 @@ class PolicyWorker:
         shard(self.reference, config, replace(self.dtypes, layers=compute, rest=compute), self.mesh)
         self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
 
-        has_experts = any("expert" in name for name, _ in self.policy.named_parameters())
+        has_experts = any("expert" in name or "moe" in name for name, _ in self.policy.named_parameters())
         branches = {"torch.compile": config.compile, "experts": has_experts, "CUDA": self.device.type == "cuda"}
         self.grad_mode_branch = next((name for name, present in branches.items() if present), None)
         if self.grad_mode_branch:
