@@ -1,7 +1,8 @@
 """Groups of tokens, and the packs that lay them end to end with no padding and each prompt stored once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, compress
 from typing import NamedTuple
 
 import torch
@@ -10,14 +11,43 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Group:
-    """A prompt and its continuations, none of them empty. Every token of a continuation is scored."""
+    """A prompt and its continuations, none of them empty and each with a scored token."""
 
     prompt: Sequence[int]
     continuations: Sequence[Sequence[int]]
+    masks: Sequence[Sequence[bool]] | None = None  # which tokens of each continuation are scored; None is all
+    separable: bool = False  # whether the loss lets its continuations lie in different packs
+    values: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)  # for the loss, by scored token
+
+    def select(self, chosen: Sequence[int]) -> "Group":
+        """The group with only these of its continuations."""
+        return replace(
+            self,
+            continuations=[self.continuations[index] for index in chosen],
+            masks=self.masks and [self.masks[index] for index in chosen],
+            values={name: [values[index] for index in chosen] for name, values in self.values.items()},
+        )
+
+    @property
+    def scored_lengths(self) -> list[int]:
+        return [int(sum(mask)) for mask in self.masks] if self.masks else list(map(len, self.continuations))
 
     @property
     def sequence_lengths(self) -> list[int]:
         return [len(self.prompt) + len(continuation) for continuation in self.continuations]
+
+
+class Totals(NamedTuple):
+    """The size of a whole batch, over all packs and ranks."""
+
+    groups: int
+    sequences: int
+    tokens: int  # scored ones
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> "Totals":
+        lengths = [length for group in groups for length in group.scored_lengths]
+        return cls(len(groups), len(lengths), sum(lengths))
 
 
 class Segment(NamedTuple):
@@ -36,11 +66,13 @@ class Pack:
     rows: Tensor
     targets: Tensor
     scored_lengths: tuple[int, ...]
+    values: dict[str, Tensor]  # the groups' values, one for each target
     is_filler: bool = False
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        values = {name: value.to(device) for name, value in self.values.items()}
+        return replace(self, values=values, **tensors)  # type: ignore[arg-type]
 
     def sum_by_sequence(self, per_token: Tensor) -> Tensor:
         # index_add would use atomics on a GPU, whose order varies.
@@ -71,15 +103,33 @@ def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
             for continuation in group.continuations:
                 rows += add_segment([*group.prompt, *continuation])[len(group.prompt) - 1 : -1]
 
-    continuations = [continuation for group in groups for continuation in group.continuations]
+    targets = [token for group in groups for continuation in group.continuations for token in continuation]
+    scored = [flag for group in groups for flag in chain(*group.masks or ([True] * n for n in group.scored_lengths))]
     return Pack(
         input_ids=torch.tensor(ids),
         position_ids=torch.tensor(positions),
         segments=tuple(segments),
-        rows=torch.tensor(rows),
-        targets=torch.tensor([token for continuation in continuations for token in continuation]),
-        scored_lengths=tuple(map(len, continuations)),
+        rows=torch.tensor(list(compress(rows, scored))),
+        targets=torch.tensor(list(compress(targets, scored))),
+        scored_lengths=tuple(length for group in groups for length in group.scored_lengths),
+        values={
+            name: torch.tensor([value for group in groups for value in chain(*group.values[name])], dtype=torch.float32)
+            for name in groups[0].values
+        },
     )
+
+
+def _parts(group: Group, max_tokens: int) -> Iterator[Group]:
+    """Splits a separable group that is over the budget. Each part repeats the prompt."""
+    chosen: list[int] = []
+    size = len(group.prompt)
+    for index, continuation in enumerate(group.continuations):
+        if group.separable and chosen and size + len(continuation) - 1 > max_tokens:
+            yield group.select(chosen)
+            chosen, size = [], len(group.prompt)
+        chosen.append(index)
+        size += len(continuation) - 1
+    yield group.select(chosen)
 
 
 def _fill_bins(sizes: list[int], count: int, max_tokens: int, max_groups: int) -> list[list[int]] | None:
@@ -100,6 +150,7 @@ def plan_packs(
 ) -> list[list[Pack]]:
     """Each rank's packs. Every forward is a collective, so all ranks get equally many, of like cost, or filler."""
     # Unshared sequences are each a forward of their own, so there the packs must hold equally many too.
+    groups = [part for group in groups for part in _parts(group, max_tokens if share_prompts else 0)]
     max_groups = (max_groups or len(groups)) if share_prompts else 1
     sizes = [len(group.prompt) + sum(len(tokens) - 1 for tokens in group.continuations) for group in groups]
     fewest = max(-(-sum(min(size, max_tokens) for size in sizes) // max_tokens), -(-len(groups) // max_groups))

@@ -1,6 +1,7 @@
 """The command line: Hydra composes a config, the schema checks it, and only then is anything heavy imported."""
 
 import argparse
+import importlib
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl_lite.config.schema import DPOConfig
+from nemo_rl_lite.config.grpo import GRPOConfig
+from nemo_rl_lite.config.schema import DPOConfig, RunConfig
 from nemo_rl_lite.config.validate import leaves, validate
 from nemo_rl_lite.errors import InputError, ReportedError, summarize
 from nemo_rl_lite.shipped import CONFIGS
@@ -25,18 +27,20 @@ from nemo_rl_lite.terminal import say, say_error
 from nemo_rl_lite.textfile import read_text
 from nemo_rl_lite.tracking.run_folder import config_as_yaml, timestamped_folder
 
-_DEFAULTS = DPOConfig().model_dump(mode="json")
+SCHEMAS: dict[str, type[RunConfig]] = {schema.algorithm: schema for schema in (DPOConfig, GRPOConfig)}
 
 
 def _parser() -> argparse.ArgumentParser:
-    keys = "\n".join(f"  {key}={'null' if value is None else value}" for key, value in leaves(_DEFAULTS))
+    keys = "\n".join(
+        f"  {key}={'null' if value is None else value}" for key, value in leaves(DPOConfig().model_dump(mode="json"))
+    )
     parser = argparse.ArgumentParser(
         prog="nemo-rl-lite",
         description="Post-train a language model.",
         epilog=f"keys, with their defaults:\n{keys}\n\nprecision=NAME is short for policy.precision=NAME.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("algorithm", choices=["dpo"])
+    parser.add_argument("algorithm", choices=list(SCHEMAS))
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="a YAML file, over the defaults and under overrides"
@@ -98,12 +102,14 @@ def _read_config_file(path: Path) -> DictConfig:
         return _compose("config_file", [], base={}, config_file=node)
 
 
-def load_configs(overrides: Sequence[str], file: Path | None = None, multirun: bool = False) -> list[DPOConfig]:
+def load_configs(
+    overrides: Sequence[str], file: Path | None = None, multirun: bool = False, algorithm: str = "dpo"
+) -> list[RunConfig]:
     """The checked config of each run."""
     precisions = sorted(path.stem for path in (CONFIGS / "precision").glob("*.yaml"))
     configs = []
     with _blaming(str(file)):
-        base = OmegaConf.merge(_DEFAULTS, _read_config_file(file) if file else {})
+        base = OmegaConf.merge(SCHEMAS[algorithm]().model_dump(mode="json"), _read_config_file(file) if file else {})
     if "hydra" in base or "precision" in base:
         raise InputError(f"{file}: has a top-level hydra or precision key; use output_dir and policy.precision")
     for run in _expand(overrides, multirun):
@@ -111,8 +117,10 @@ def load_configs(overrides: Sequence[str], file: Path | None = None, multirun: b
             if text.startswith("precision=") and text.removeprefix("precision=") not in precisions:
                 raise InputError(f"{text}: should be one of {', '.join(precisions)}")
         with _blaming("config"):
-            values: Any = OmegaConf.to_container(_compose("dpo", run, base=base), resolve=True, throw_on_missing=True)
-        configs.append(validate(DPOConfig, values))
+            values: Any = OmegaConf.to_container(
+                _compose(algorithm, run, base=base), resolve=True, throw_on_missing=True
+            )
+        configs.append(validate(SCHEMAS[algorithm], values))
     if multirun:
         sweep = timestamped_folder("sweep")
         folders = [str(Path(config.output_dir or sweep, str(index))) for index, config in enumerate(configs)]
@@ -121,17 +129,16 @@ def load_configs(overrides: Sequence[str], file: Path | None = None, multirun: b
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    configs = load_configs(arguments.overrides, arguments.config, arguments.multirun)
+    configs = load_configs(arguments.overrides, arguments.config, arguments.multirun, arguments.algorithm)
     if arguments.cfg:
         documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
         sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
         return
-    from nemo_rl_lite.algorithms.dpo import run_dpo
-
+    module = importlib.import_module(f"nemo_rl_lite.algorithms.{arguments.algorithm}")
     for number, config in enumerate(configs, 1):
         if arguments.multirun:
             say(f"Run {number} of {len(configs)}: {config.output_dir}")
-        run_dpo(config)
+        getattr(module, f"run_{arguments.algorithm}")(config)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_rl_lite.batch import Group, plan_packs
+from nemo_rl_lite.batch import Group, Totals, plan_packs
 from nemo_rl_lite.cluster.group import WorkerGroup, local_workers
 from nemo_rl_lite.cluster.ray_session import ray_session
 from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
@@ -29,12 +29,12 @@ def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
 
 
 class Policy:
-    def __init__(self, workers: WorkerGroup, config: PolicyConfig) -> None:
+    def __init__(self, workers: WorkerGroup, config: PolicyConfig, with_reference: bool = True) -> None:
         self._workers, self._config = workers, config
         say("Loading the weights, and checking the patched model against the stock one")
         if (folder := Path(config.model_name)).is_dir():  # a cluster's workers start in another directory
             config = config.model_copy(update={"model_name": str(folder.absolute())})
-        report = workers.call("load", config)[0]
+        report = workers.call("load", config, with_reference)[0]
         self._shares_prompts = report.shares_prompts
         for note in report.notes:
             say(note)
@@ -44,7 +44,7 @@ class Policy:
         packs = plan_packs(groups, self._workers.size, *limits, self._shares_prompts)
         sums: dict[str, list[float]] = defaultdict(list)
         maxima: dict[str, list[float]] = defaultdict(list)
-        for shares in self._workers.call("run_batch", loss_fn, len(groups), backward, each=packs):
+        for shares in self._workers.call("run_batch", loss_fn, Totals.of(groups), backward, each=packs):
             for collected, values in ((sums, shares.sums), (maxima, shares.maxima)):
                 for name, per_pack in values.items():
                     collected[name] += per_pack

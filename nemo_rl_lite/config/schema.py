@@ -1,28 +1,13 @@
-"""Every config key, with its one default. docs/configuration.md explains them."""
+"""The keys that all algorithms have, and DPO's, each with its one default. docs/configuration.md explains them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import model_validator
 
+from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Positive, Section
+from nemo_rl_lite.config.data import DataConfig
 
-def _refuse_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-_Number = BeforeValidator(_refuse_boolean)
-Count = Annotated[int, Field(ge=1), _Number]
-CountOrZero = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-NonNegative = Annotated[float, Field(ge=0), _Number]
-Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
-Name = Annotated[str, Field(min_length=1)]
 Precision = Literal["float32", "bfloat16-mixed", "bfloat16"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class ScheduleConfig(Section):
@@ -90,27 +75,6 @@ class PolicyConfig(Section):
     dtensor_cfg: DTensorConfig = DTensorConfig()
 
 
-class DataSource(Section):
-    data_path: Name | Annotated[list[Name], Field(min_length=1)] | None = None
-
-
-class DataConfig(Section):
-    train: DataSource = DataSource()
-    validation: DataSource = DataSource()
-    validation_fraction: Fraction = 0.0
-    columns: dict[Literal["prompt", "chosen", "rejected"], Name] = {}
-    system_prompt: str | None = None
-    shuffle: bool = True
-    on_bad_row: Literal["error", "skip"] = "error"
-    on_long_row: Literal["drop", "truncate", "error"] = "drop"
-
-    @model_validator(mode="after")
-    def _one_source_of_validation(self) -> Self:
-        if self.validation.data_path and self.validation_fraction:
-            raise ValueError("set either data.validation.data_path or data.validation_fraction, not both")
-        return self
-
-
 class WandbConfig(Section):
     project: Name = "nemo-rl-lite"
     name: Name | None = None
@@ -140,12 +104,24 @@ class ClusterConfig(Section):
 class RunConfig(Section):
     """What every algorithm's config has."""
 
+    algorithm: ClassVar[str]
+
     output_dir: Name | None = None
     policy: PolicyConfig = PolicyConfig()
     data: DataConfig = DataConfig()
     logger: LoggerConfig = LoggerConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    @property
+    def schedule(self) -> ScheduleConfig:
+        return getattr(self, self.algorithm)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.policy.train_global_batch_size
+
 
 class DPOConfig(RunConfig):
+    algorithm = "dpo"
+
     dpo: DPOSection = DPOSection()

@@ -51,6 +51,20 @@ class ChatEncoder:
         replies = [self._reply_text(pair.prompt, prompt, reply) for reply in (pair.chosen, pair.rejected)]
         return Group(prompt_ids, [self._terminated(self._reply_ids(prompt, prompt_ids, reply)) for reply in replies])
 
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        return self._ids(self._render(messages, add_generation_prompt=True))
+
+    def ids_between_replies(self, messages: list[Message], added: list[Message]) -> list[int]:
+        """What follows the text of a reply to `messages`: its closing, `added`, and the next reply's opening."""
+        turns = [*messages, {"role": "assistant", "content": _MARK}, *added]
+        return self._ids(self._render(turns, add_generation_prompt=True).rpartition(_MARK)[2])
+
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply: EOS, and the one that the template closes a turn with."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+        closing = [t for t in self._ids(self._render(turns).rpartition(_MARK)[2]) if t in self._special_ids]
+        return sorted({*closing[:1], self._tokenizer.eos_token_id} - {None})
+
     def _ids(self, text: str) -> list[int]:
         # A template writes its own BOS.
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

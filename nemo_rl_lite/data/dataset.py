@@ -4,23 +4,36 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.config.schema import DataConfig
+from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.builtin import builtin_rows
 from nemo_rl_lite.data.chat import ChatEncoder
 from nemo_rl_lite.data.files import BadRow, Row, find_files, read_rows
 from nemo_rl_lite.data.pairs import parse_pair
+from nemo_rl_lite.data.verifiable import verifiable_rows
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.terminal import say
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """A row for GRPO."""
+
+    ids: list[int]
+    messages: list[dict[str, Any]]
+    row: dict[str, Any]  # as the file has it, for rewards
+    answer: str | None  # what the built-in rewards compare with
+    place: str
+
+
+@dataclass(frozen=True)
 class Dataset:
-    train: list[Group]
-    validation: list[Group]
+    train: list[Any]
+    validation: list[Any]
 
     def fingerprint(self) -> str:
         """A hash of the training tokens."""
@@ -108,7 +121,19 @@ def load_pairs(config: DataConfig, encoder: ChatEncoder, max_length: int, seed: 
     return dataset
 
 
-def batches(groups: list[Group], size: int, epochs: int, shuffle: bool, seed: int) -> Iterator[list[Group]]:
+def load_prompts(config: DataConfig, encoder: ChatEncoder, max_length: int, seed: int) -> Dataset:
+    def prompts(rows: Iterable[Row]) -> Iterator[Prompt]:
+        for row in rows:
+            messages = [{"role": "user", "content": row.value.get("prompt") or row.value["question"]}]
+            if system := row.value.get("system") or config.system_prompt:
+                messages.insert(0, {"role": "system", "content": system})
+            yield Prompt(encoder.prompt_ids(messages), messages, row.value, row.value.get("answer"), row.place)
+
+    train, validation = _open_rows(config) if config.train.data_path else verifiable_rows()
+    return Dataset(list(prompts(train)), list(prompts(validation or [])))
+
+
+def batches(groups: list[Any], size: int, epochs: int, shuffle: bool, seed: int) -> Iterator[list[Any]]:
     """Every row once an epoch, so an epoch's last batch may be short. The order depends on (seed, epoch) alone."""
     for epoch in range(epochs):
         order = np.random.default_rng([seed, epoch]).permutation(len(groups)) if shuffle else np.arange(len(groups))

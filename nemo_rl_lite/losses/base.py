@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.batch import Pack, Totals
 
 
 @dataclass(frozen=True)
 class LossInput:
     pack: Pack
     logprobs: Tensor  # fp32, one for each of pack.targets
-    reference_logprobs: Tensor
-    global_groups: int  # over all packs and ranks
+    reference_logprobs: Tensor | None  # None where the run has no reference
+    totals: Totals
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ def dpo_loss(config: DPOSection, batch: LossInput) -> LossOutput:
         return totals.view(-1, 2).unbind(1)
 
     def share_of_mean(per_pair: Tensor) -> Tensor:
-        return per_pair.sum() / batch.global_groups
+        return per_pair.sum() / batch.totals.groups
 
+    assert batch.reference_logprobs is not None
     # Subtracting before summing keeps the digits that two sums of hundreds of logprobs would lose.
     log_ratios = batch.logprobs - batch.reference_logprobs
     chosen, rejected = by_side(log_ratios, config.preference_average_log_probs)

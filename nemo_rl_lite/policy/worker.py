@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction, LossInput
 from nemo_rl_lite.ops.widened import needs_widening
@@ -63,7 +63,7 @@ class PolicyWorker:
     def disconnect(self) -> None:
         dist.destroy_process_group()
 
-    def load(self, config: PolicyConfig) -> LoadReport:
+    def load(self, config: PolicyConfig, with_reference: bool) -> LoadReport:
         quiet_transformers()
         torch.set_float32_matmul_precision("highest")  # no TF32
         torch.backends.cudnn.allow_tf32 = False
@@ -77,17 +77,17 @@ class PolicyWorker:
         self.policy, notes = build_scorer(load_model(config.model_name), config.max_total_sequence_length)
         if widened := needs_widening(self.device, self.dtypes.compute):
             widen_linears(self.policy)
-        self.reference = copy.deepcopy(self.policy)
+        self.reference = copy.deepcopy(self.policy) if with_reference else None
         shard(self.policy, config, self.dtypes, self.mesh)
-        # The policy's weights are cast to the compute dtype before use, so the reference needs no more bits than that.
-        compute = self.dtypes.compute
-        shard(self.reference, config, replace(self.dtypes, layers=compute, rest=compute), self.mesh)
+        if self.reference is not None:
+            compute = self.dtypes.compute  # the policy's weights are cast to this before use, so it needs no more bits
+            shard(self.reference, config, replace(self.dtypes, layers=compute, rest=compute), self.mesh)
         self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
 
         has_experts = any("expert" in name or "moe" in name for name, _ in self.policy.named_parameters())
         branches = {"torch.compile": config.compile, "experts": has_experts, "CUDA": self.device.type == "cuda"}
         self.grad_mode_branch = next((name for name, present in branches.items() if present), None)
-        if self.grad_mode_branch:
+        if self.grad_mode_branch and with_reference:
             notes.append(f"Reference: runs the training graph, since {self.grad_mode_branch} may branch on grad mode")
         notes.insert(0, f"Precision {config.precision}: {_describe(self.dtypes, widened)}")
         return LoadReport(self.policy.shares_prompts, notes)
@@ -100,9 +100,9 @@ class PolicyWorker:
         release(scorer)
         return logprobs
 
-    def run_batch(self, packs: list[Pack], loss_fn: LossFunction, global_groups: int, backward: bool) -> Shares:
+    def run_batch(self, packs: list[Pack], loss_fn: LossFunction, totals: Totals, backward: bool) -> Shares:
         packs = [pack.to(self.device) for pack in packs]
-        reference = self._score(self.reference, packs)
+        reference = [None] * len(packs) if self.reference is None else self._score(self.reference, packs)
         policy = map(self.policy, packs) if backward else self._score(self.policy, packs)
         sums: dict[str, list[Tensor]] = defaultdict(list)
         maxima: dict[str, list[Tensor]] = defaultdict(list)
@@ -110,7 +110,7 @@ class PolicyWorker:
             if pack.is_filler:
                 loss = logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
             else:
-                output = loss_fn(LossInput(pack, logprobs, reference_logprobs, global_groups))
+                output = loss_fn(LossInput(pack, logprobs, reference_logprobs, totals))
                 loss = output.loss
                 for collected, values in ((sums, {"loss": loss, **output.sums}), (maxima, output.maxima)):
                     for name, value in values.items():

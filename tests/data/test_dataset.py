@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from nemo_rl_lite.config.schema import DataConfig
+from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.chat import ChatEncoder
 from nemo_rl_lite.data.dataset import batches, load_pairs
 from nemo_rl_lite.errors import InputError
