@@ -1,5 +1,5 @@
 # Later entries win, and command-line overrides win over all of them.
 defaults:
-  - base # the defaults of nemo_rl_lite/config/schema.py, and over them the file given with --config
+  - base # the defaults of nemo_rl_lite/config/, and over them the file given with --config
   - _self_
   - precision: null

@@ -1,5 +1,6 @@
 """Groups of tokens, and the packs that lay them end to end with no padding and each prompt stored once."""
 
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress
@@ -136,12 +137,15 @@ def _fill_bins(sizes: list[int], count: int, max_tokens: int, max_groups: int) -
     """Longest first, each into the lightest bin with room. A group over the budget gets a bin to itself."""
     bins: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
+    with_room = [(0, b) for b in range(count)]  # a heap
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        lightest = min((b for b in range(count) if len(bins[b]) < max_groups), key=loads.__getitem__)
+        _, lightest = heapq.heappop(with_room)
         if bins[lightest] and loads[lightest] + sizes[index] > max_tokens:
             return None
         bins[lightest].append(index)
         loads[lightest] += sizes[index]
+        if len(bins[lightest]) < max_groups:
+            heapq.heappush(with_room, (loads[lightest], lightest))
     return [sorted(bins[b]) for b in sorted(range(count), key=lambda b: -loads[b])]
 
 

@@ -2,12 +2,15 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+LINE_SECONDS = 20
+_STATUS = TextColumn("left  {task.description}", markup=False)
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -31,9 +34,28 @@ def progress(total: int) -> Iterator[Callable[[int, str], None]]:
     if not _console.is_terminal:
         yield lambda step, status: say(f"step {step}/{total}: {status}")
         return
-    status_column = TextColumn("left  {task.description}", markup=False)
-    columns = BarColumn(bar_width=24), MofNCompleteColumn(), TimeRemainingColumn(), status_column
+    columns = BarColumn(bar_width=24), MofNCompleteColumn(), TimeRemainingColumn(), _STATUS
     # Steps can take minutes; rich's default window of 30 s would then hold too few to estimate from.
     with Progress(*columns, console=_console, refresh_per_second=1, speed_estimate_period=3600) as bar:
         task = bar.add_task("", total=total)
         yield lambda step, status: bar.update(task, completed=step, description=_escaped(status))
+
+
+@contextmanager
+def share_done(label: str) -> Iterator[Callable[[float, str], None]]:
+    """Yields `show(share, status)`: a bar that vanishes on a terminal, and elsewhere a line now and then."""
+    if _console.is_terminal:
+        columns = TextColumn(label), BarColumn(bar_width=24), TimeRemainingColumn(), _STATUS
+        with Progress(*columns, console=_console, transient=True, auto_refresh=False) as bar:  # no thread, for fork
+            task = bar.add_task("", total=1)
+            yield lambda share, status: bar.update(task, completed=share, description=status, refresh=True)
+        return
+    last = time.monotonic()
+
+    def show(share: float, status: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > LINE_SECONDS:
+            last = time.monotonic()
+            say(f"{label}: {share:.0%}, {status}")
+
+    yield show

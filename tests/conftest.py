@@ -1,11 +1,16 @@
 """Imports neither Ray nor Hydra, since tests/gpu runs without them."""
 
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("RAY_ADDRESS", None)
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="cache-")  # for prepared data
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
-import pytest
+import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-
+from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.data.chat import ChatEncoder, load_tokenizer
-from nemo_rl_lite.data.dataset import Dataset, batches, load_pairs, load_prompts
+from nemo_rl_lite.config.sft import SFTConfig
+from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.dataset import Dataset, batches, load_dataset
+from nemo_rl_lite.data.records import Recipe
+from nemo_rl_lite.data.tokenizer import load_tokenizer
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.policy.pretrained import load_model_config, position_limit, quiet_transformers
+from nemo_rl_lite.rewards.builtin import COMPARING
 from nemo_rl_lite.terminal import say
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
 from nemo_rl_lite.tracking.wandb_run import check_wandb
@@ -22,7 +25,6 @@ from nemo_rl_lite.tracking.wandb_run import check_wandb
 class Job:
     config: RunConfig
     folder: RunFolder
-    tokenizer: PreTrainedTokenizerBase
     encoder: ChatEncoder
     dataset: Dataset
     max_length: int  # policy.max_total_sequence_length, or the model's limit if that is lower
@@ -41,27 +43,32 @@ class Job:
         )
 
 
-def prepare_job(config: RunConfig) -> Job:
+def load_data(config: RunConfig) -> tuple[ChatEncoder, Dataset, int]:
+    """Reads no weights. The last value is the most tokens that a sequence may have."""
     quiet_transformers()
-    folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
     model_config = load_model_config(config.policy.model_name)
     say(f"Model: {config.policy.model_name} ({model_config.model_type})")
     max_length = config.policy.max_total_sequence_length
-    if (limit := position_limit(model_config)) and limit < max_length:
+    if (limit := position_limit(model_config, samples=isinstance(config, GRPOConfig))) and limit < max_length:
         say(f"Length: at most {limit} tokens, since the model has no more positions")
         max_length = limit
-    tokenizer = load_tokenizer(config.policy)
-    encoder = ChatEncoder(tokenizer, config.policy.tokenizer.chat_template_kwargs)
-    load = load_prompts if config.algorithm == "grpo" else load_pairs
-    dataset = load(config.data, encoder, max_length, config.schedule.seed)
-    if config.algorithm != "grpo":
-        _check_vocabulary(dataset, model_config)
+    encoder = ChatEncoder(load_tokenizer(config.policy), config.policy.tokenizer.chat_template_kwargs)
+    recipe = Recipe(
+        config.algorithm,
+        max_length,
+        last_turn_only=isinstance(config, SFTConfig) and config.sft.scored_turns == "last",
+        needs_answers=isinstance(config, GRPOConfig) and not COMPARING.keys().isdisjoint(config.grpo.rewards),
+    )
+    dataset = load_dataset(config.data, recipe, encoder, config.schedule.seed)
+    if dataset.largest_id >= (size := model_config.get_text_config().vocab_size):
+        raise InputError(
+            f"policy.tokenizer: gives the token id {dataset.largest_id}, but the model has only {size} tokens"
+        )
+    return encoder, dataset, max_length
+
+
+def prepare_job(config: RunConfig) -> Job:
+    folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
+    job = Job(config, folder, *load_data(config))
     check_wandb(config.logger)
-    return Job(config, folder, tokenizer, encoder, dataset, max_length)
-
-
-def _check_vocabulary(dataset: Dataset, model_config: PreTrainedConfig) -> None:
-    groups = dataset.train + dataset.validation
-    largest = max(max(ids) for group in groups for ids in (group.prompt, *group.continuations))
-    if largest >= (size := model_config.get_text_config().vocab_size):
-        raise InputError(f"policy.tokenizer: gives the token id {largest}, but the model has only {size} tokens")
+    return job

@@ -92,7 +92,7 @@ def _steps(job: Job, policy: Policy, algorithm: Algorithm, check: Check | None) 
             yield step, metrics | _validate(job, algorithm, step)
             if check:
                 check(step, metrics)
-            non_finite = 0 if math.isfinite(metrics["train/grad_norm"]) else non_finite + 1
+            non_finite = 0 if math.isfinite(metrics.get("train/grad_norm", 0)) else non_finite + 1
             if non_finite:
                 say(f"Step {step} was skipped and changed nothing: its gradient is not finite")
             if non_finite == min(MAX_NON_FINITE_STEPS, job.total_steps):
@@ -125,7 +125,7 @@ def train(job: Job, policy: Policy, algorithm: Algorithm, check: Check | None = 
             log_to_wandb(step, metrics)
         with job.folder.writing_model() as folder:
             policy.export(folder)
-            job.tokenizer.save_pretrained(folder)
-            write_model_card(folder, config.algorithm, job.dataset.fingerprint(), settings)
+            job.encoder.tokenizer.save_pretrained(folder)
+            write_model_card(folder, config.algorithm, job.dataset.fingerprint, settings)
     _summarize(history, time.perf_counter() - started, job.folder.path)
     return job.folder.path

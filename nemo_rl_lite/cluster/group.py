@@ -1,9 +1,9 @@
-"""A set of policy workers, wherever they run."""
+"""A set of workers, wherever they run."""
 
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ import torch
 
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.policy.worker import PolicyWorker
+from nemo_rl_lite.generation.source import SourceWorker
 from nemo_rl_lite.terminal import say
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -21,9 +21,14 @@ SINGLE_NODE_ENV = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPB
 
 class WorkerGroup(Protocol):
     size: int
+    on_gpus: bool
+
+    def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
+        """Starts a `call`, and returns a function that waits for its results."""
 
     def call(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> list[Any]:
         """Calls a method of every worker and returns the results by rank. `each[rank]` goes before `arguments`."""
+        return self.submit(method, *arguments, each=each)()
 
 
 @contextmanager
@@ -38,14 +43,13 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-class LocalGroup:
-    size = 1
+class LocalGroup(WorkerGroup):
+    def __init__(self, worker: Any, on_gpus: bool) -> None:
+        self.worker, self.size, self.on_gpus = worker, 1, on_gpus
 
-    def __init__(self) -> None:
-        self.worker = PolicyWorker()
-
-    def call(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> list[Any]:
-        return [getattr(self.worker, method)(*(each or ()), *arguments)]
+    def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
+        result = getattr(self.worker, method)(*(each or ()), *arguments)
+        return lambda: [result]
 
 
 @contextmanager
@@ -55,7 +59,7 @@ def local_workers(config: ClusterConfig) -> Iterator[LocalGroup]:
         raise InputError(f"cluster.gpus_per_node asks for {config.gpus_per_node} GPU, but this machine has 0")
     on_gpu = found > 0 and config.gpus_per_node != 0
     say(f"Workers: 1 in this process, on {f'the first of {found} GPUs' if on_gpu else 'the CPU'}")
-    group = LocalGroup()
+    group = LocalGroup(SourceWorker(), on_gpu)
     with tempfile.TemporaryDirectory() as folder, environment(SINGLE_NODE_ENV):
         group.worker.connect(0, 1, f"file://{folder}/rendezvous", "cuda" if on_gpu else "cpu")
         try:

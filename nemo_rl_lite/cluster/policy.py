@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from nemo_rl_lite.batch import Group, Totals, plan_packs
+from nemo_rl_lite.batch import Group, Pack, Totals, plan_packs
 from nemo_rl_lite.cluster.group import WorkerGroup, local_workers
 from nemo_rl_lite.cluster.ray_session import ray_session
 from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.policy.pretrained import absolute_name
 from nemo_rl_lite.terminal import say
 
 
@@ -22,7 +25,7 @@ def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
             yield local_group
         return
     with ray_session(config.address) as where:
-        from nemo_rl_lite.cluster.ray_group import ray_workers
+        from nemo_rl_lite.cluster.ray_actors import ray_workers
 
         with ray_workers(config, where) as ray_group:
             yield ray_group
@@ -32,19 +35,31 @@ class Policy:
     def __init__(self, workers: WorkerGroup, config: PolicyConfig, with_reference: bool = True) -> None:
         self._workers, self._config = workers, config
         say("Loading the weights, and checking the patched model against the stock one")
-        if (folder := Path(config.model_name)).is_dir():  # a cluster's workers start in another directory
-            config = config.model_copy(update={"model_name": str(folder.absolute())})
+        config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
         report = workers.call("load", config, with_reference)[0]
         self._shares_prompts = report.shares_prompts
         for note in report.notes:
             say(note)
 
-    def run_batch(self, groups: Sequence[Group], loss_fn: LossFunction, *, backward: bool) -> dict[str, float]:
+    def _plan(self, groups: Sequence[Group]) -> list[list[Pack]]:
         limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
-        packs = plan_packs(groups, self._workers.size, *limits, self._shares_prompts)
+        return plan_packs(groups, self._workers.size, *limits, self._shares_prompts)
+
+    def run_batch(
+        self,
+        groups: Sequence[Group],
+        loss_fn: LossFunction,
+        *,
+        backward: bool,
+        sampling: Sampling = PLAIN,
+        again: bool = False,
+    ) -> dict[str, float]:
+        """`again` says that the groups are those of the last call."""
+        groups = list(groups)
+        arguments = loss_fn, Totals.of(groups), sampling, backward, again
         sums: dict[str, list[float]] = defaultdict(list)
         maxima: dict[str, list[float]] = defaultdict(list)
-        for shares in self._workers.call("run_batch", loss_fn, Totals.of(groups), backward, each=packs):
+        for shares in self._workers.call("run_batch", *arguments, each=self._plan(groups)):
             for collected, values in ((sums, shares.sums), (maxima, shares.maxima)):
                 for name, per_pack in values.items():
                     collected[name] += per_pack
@@ -53,6 +68,11 @@ class Policy:
             **{name: float(np.max(values)) for name, values in maxima.items()},  # the built-in max can drop a NaN
             "num_valid_samples": len(groups),
         }
+
+    def distances(self, groups: Sequence[Group], sampling: Sampling, sampler_dtype: torch.dtype) -> list[float]:
+        """The workers' `Distances`, as means over all tokens."""
+        sums = self._workers.call("measure_distances", sampling, sampler_dtype, each=self._plan(groups))
+        return (np.sum(sums, axis=0) / Totals.of(groups).tokens).tolist()
 
     def step(self, lr: float) -> float:
         """Applies the gradient of the batches run since the last step, and returns its norm."""

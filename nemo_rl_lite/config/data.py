@@ -1,28 +1,59 @@
-"""The `data` section."""
+"""The `data` section. docs/data.md explains it."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from nemo_rl_lite.config.base import Fraction, Name, Section
+from nemo_rl_lite.config.base import Count, Fraction, Name, Section
+
+OurField = Literal[
+    "messages", "prompt", "input", "completion", "chosen", "rejected", "text", "answer", "system", "tools"
+]
 
 
 class DataSource(Section):
     data_path: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    dataset_name: Name | None = None
+    subset: Name | None = None
+    split: Name | None = None
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self.data_path or self.dataset_name)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.data_path and self.dataset_name:
+            raise ValueError("set either data_path or dataset_name, not both")
+        if (self.subset and not self.dataset_name) or (self.split and not self.is_named):
+            raise ValueError("subset and split choose from a dataset; dataset_name names one")
+        return self
 
 
 class DataConfig(Section):
     train: DataSource = DataSource()
     validation: DataSource = DataSource()
     validation_fraction: Fraction = 0.0
-    columns: dict[Literal["prompt", "chosen", "rejected"], Name] = {}
+    columns: dict[OurField, Name | None] = {}
+    encoding: Name | None = None
     system_prompt: str | None = None
     shuffle: bool = True
     on_bad_row: Literal["error", "skip"] = "error"
     on_long_row: Literal["drop", "truncate", "error"] = "drop"
+    num_workers: Count | None = None
+    cache_dir: Name | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("should be a text encoding, such as cp1252") from None
+        return name
 
     @model_validator(mode="after")
     def _one_source_of_validation(self) -> Self:
-        if self.validation.data_path and self.validation_fraction:
-            raise ValueError("set either data.validation.data_path or data.validation_fraction, not both")
+        if self.validation.is_named and self.validation_fraction:
+            raise ValueError("set either data.validation or data.validation_fraction, not both")
         return self

@@ -73,6 +73,7 @@ class VllmConfig(Section):
     precision: Literal["float32", "bfloat16"] | None = None
     tensor_parallel_size: Count = 1
     gpu_memory_utilization: Share = 0.5
+    enable_prefix_caching: bool = True
     cpu_kv_cache_mib: Count = 2048
 
 

@@ -41,7 +41,7 @@ def _describe(error: ErrorDetails, known: list[str]) -> tuple[str, str]:
         return path, f"{path} is a section, not a value; it holds keys such as {example}"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(error["input"], Mapping):
-        return path, f"{path}: {reason}"
+        return path, f"{path}: {reason}" if path else reason
     # pydantic appends the branch of a union to the location, which is no key of ours.
     key = next((key for key in known if f"{path}.".startswith(f"{key}.")), path)
     return key, f"{key}: {reason}, got {error['input']!r}"

@@ -1,11 +1,9 @@
-"""The built-in preference set: a confident answer to a sum is preferred to a hedging one."""
+"""The small sets that serve when no training data is named. They are generated, and no question is in one twice."""
 
 import random
+from typing import Any
 
-from nemo_rl_lite.data.files import Row
-
-TRAIN_ROWS = 96
-VALIDATION_ROWS = 32
+Rows = list[dict[str, Any]]
 
 _SYSTEM = "Be helpful."
 _QUESTIONS = ("What is {}?", "Work out {}.", "How much is {}?", "Calculate {}.")
@@ -13,20 +11,36 @@ _CONFIDENT = ("It is {}.", "The answer is {}.", "That makes {}.", "You get {}.")
 _HEDGING = ("Maybe {}, who knows.", "I guess {}?", "Could be {}, perhaps.", "Not sure, {}?", "Possibly {}.")
 
 
-def builtin_rows() -> tuple[list[Row], list[Row]]:
-    """Training and validation rows, with no sum in both."""
+def _sums(count: int) -> Rows:
+    """For DPO, a confident answer is preferred to a hedging one. SFT learns the confident ones."""
     rng = random.Random(0)
-    sums = rng.sample([(a, b) for a in range(2, 30) for b in range(a, 30)], TRAIN_ROWS + VALIDATION_ROWS)
-    rows = [
-        Row(
-            f"built-in row {number}",
-            {
-                "system": _SYSTEM,
-                "prompt": rng.choice(_QUESTIONS).format(f"{a} + {b}"),
-                "chosen": rng.choice(_CONFIDENT).format(a + b),
-                "rejected": rng.choice(_HEDGING).format(a + b),
-            },
-        )
-        for number, (a, b) in enumerate(sums, 1)
+    return [
+        {
+            "system": _SYSTEM,
+            "prompt": rng.choice(_QUESTIONS).format(f"{a} + {b}"),
+            "chosen": rng.choice(_CONFIDENT).format(a + b),
+            "rejected": rng.choice(_HEDGING).format(a + b),
+        }
+        for a, b in rng.sample([(a, b) for a in range(2, 30) for b in range(a, 30)], count)
     ]
-    return rows[:TRAIN_ROWS], rows[TRAIN_ROWS:]
+
+
+def _verifiable(count: int) -> Rows:
+    """One earlier exchange shows that a short answer is wanted, which keeps sampling quick on a CPU."""
+    opening = [("system", "Be brief."), ("user", "What is 2 + 3?"), ("assistant", "5")]
+    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], count)
+    return [
+        {
+            "prompt": [
+                {"role": role, "content": text} for role, text in (*opening, ("user", f"Which is larger, {a} or {b}?"))
+            ],
+            "answer": str(max(a, b)),
+        }
+        for a, b in pairs
+    ]
+
+
+def builtin_rows(algorithm: str) -> tuple[Rows, Rows]:
+    """Training and validation rows."""
+    rows, held_out = (_verifiable(340), 100) if algorithm == "grpo" else (_sums(128), 32)
+    return rows[:-held_out], rows[-held_out:]

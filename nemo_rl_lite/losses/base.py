@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nemo_rl_lite.batch import Pack, Totals
+from nemo_rl_lite.ops.logprobs import Scores
 
 
 @dataclass(frozen=True)
 class LossInput:
     pack: Pack
-    logprobs: Tensor  # fp32, one for each of pack.targets
-    reference_logprobs: Tensor | None  # None where the run has no reference
+    scores: Scores
+    reference_logprobs: Tensor | None  # unfiltered; None where the run has no reference
+    first_logprobs: Tensor  # the filtered ones of the batch's first pass, with no gradient
     totals: Totals
 
 

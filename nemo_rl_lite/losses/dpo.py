@@ -19,10 +19,10 @@ def dpo_loss(config: DPOSection, batch: LossInput) -> LossOutput:
 
     assert batch.reference_logprobs is not None
     # Subtracting before summing keeps the digits that two sums of hundreds of logprobs would lose.
-    log_ratios = batch.logprobs - batch.reference_logprobs
+    log_ratios = batch.scores.logprobs - batch.reference_logprobs
     chosen, rejected = by_side(log_ratios, config.preference_average_log_probs)
     preference_loss = share_of_mean(-F.logsigmoid(config.reference_policy_kl_penalty * (chosen - rejected)))
-    sft_loss = share_of_mean(-by_side(batch.logprobs, config.sft_average_log_probs)[0])
+    sft_loss = share_of_mean(-by_side(batch.scores.logprobs, config.sft_average_log_probs)[0])
     return LossOutput(
         loss=config.preference_loss_weight * preference_loss + config.sft_loss_weight * sft_loss,
         sums={

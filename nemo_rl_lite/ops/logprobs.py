@@ -1,13 +1,26 @@
 """The output head and log-softmax as one chunked step, so that no (tokens, vocabulary) tensor outlives a chunk."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+
 CHUNK_ELEMENTS = 1 << 24  # 64 MiB of fp32 logits
 MIN_CHUNK_ROWS = 256  # with fewer, reading the weight costs more than multiplying by it
+
+
+class Scores(NamedTuple):
+    """One value for each scored token."""
+
+    logprobs: Tensor  # fp32, at the sampling temperature
+    filtered: Tensor  # after top-k and top-p too, which always keep the token itself
+    missed: Tensor  # whether they would have dropped it
+
+    def detach(self) -> "Scores":
+        return Scores(*(tensor.detach() for tensor in self))
 
 
 @dataclass(frozen=True)
@@ -16,8 +29,11 @@ class LogitTransform:
 
     scale: float = 1.0
     softcap: float | None = None
+    rounded_to: torch.dtype = torch.float32  # another only to imitate a sampler
 
     def apply_(self, logits: Tensor) -> Tensor:
+        if self.rounded_to != torch.float32:
+            logits.copy_(logits.to(self.rounded_to))
         if self.scale != 1.0:
             logits.mul_(self.scale)
         if self.softcap is not None:
@@ -44,34 +60,63 @@ def _chunks(rows: int, vocabulary: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
+def _tempered(logits: Tensor, sampling: Sampling) -> Tensor:
+    return logits if sampling.temperature == 1 else logits / sampling.temperature
+
+
+def _filtered(logits: Tensor, cutoffs: Tensor, at_target: Tensor) -> Tensor:
+    return logits.masked_fill((logits < cutoffs).scatter_(1, at_target, False), -torch.inf)
+
+
+def _logit_gradient(logits: Tensor, at_target: Tensor, upstream: Tensor) -> Tensor:
+    """d logprob / d logits = onehot(target) - softmax"""
+    gradient = logits.softmax(1)
+    return gradient.scatter_(1, at_target, gradient.gather(1, at_target) - 1).mul_(-upstream[:, None])
+
+
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-    ) -> Tensor:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        sampling: Sampling,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logprobs, filtered, cutoffs = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
+        missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform = transform
+        ctx.transform, ctx.sampling, ctx.cutoffs = transform, sampling, cutoffs
         hidden, weight = _operand(hidden), _operand(weight)
-        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         for rows in _chunks(len(hidden), len(weight)):
-            logits = _logits(hidden[rows], weight, bias, transform)
-            logprobs[rows] = logits.log_softmax(1).gather(1, targets[rows, None])[:, 0]
-        return logprobs
+            logits, at_target = _tempered(_logits(hidden[rows], weight, bias, transform), sampling), targets[rows, None]
+            logprobs[rows] = logits.log_softmax(1).gather(1, at_target)[:, 0]
+            if sampling.filters:
+                cutoffs[rows, None] = sampling.cutoffs(logits)
+                missed[rows] = logits.gather(1, at_target)[:, 0] < cutoffs[rows]
+                filtered[rows] = (
+                    _filtered(logits, cutoffs[rows, None], at_target).log_softmax(1).gather(1, at_target)[:, 0]
+                )
+        return logprobs, filtered, missed
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        transform, dtype = ctx.transform, weight.dtype
+        transform, sampling, dtype = ctx.transform, ctx.sampling, weight.dtype
+        scale = transform.scale / sampling.temperature
         d_hidden = torch.empty_like(hidden)
         d_weight = torch.zeros_like(weight, dtype=torch.float32)
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         hidden, weight = _operand(hidden), _operand(weight)
         for rows in _chunks(len(hidden), len(weight)):
-            logits = _logits(hidden[rows], weight, bias, transform)
-            # d logprob / d logits = onehot(target) - softmax
-            d_logits, at_target = logits.softmax(1), targets[rows, None]
-            d_logits.scatter_(1, at_target, d_logits.gather(1, at_target) - 1)
-            d_logits.mul_(grads[0][rows, None] * -transform.scale)
+            logits, at_target = _logits(hidden[rows], weight, bias, transform), targets[rows, None]
+            tempered = _tempered(logits, sampling)
+            d_logits = _logit_gradient(tempered, at_target, grads[0][rows] * scale)
+            if sampling.filters:
+                kept = _filtered(tempered, ctx.cutoffs[rows, None], at_target)
+                d_logits += _logit_gradient(kept, at_target, grads[1][rows] * scale)
             if transform.softcap is not None:
                 d_logits.mul_(logits.div_(transform.softcap).square_().neg_().add_(1))
             if d_bias is not None:
@@ -82,11 +127,17 @@ class _TokenLogprobs(torch.autograd.Function):
                 d_weight.addmm_(d_logits.T, hidden[rows])
             else:
                 d_weight += _product(d_logits.T, hidden[rows])
-        return d_hidden, d_weight.to(dtype), None if d_bias is None else d_bias.to(dtype), None, None
+        return d_hidden, d_weight.to(dtype), None if d_bias is None else d_bias.to(dtype), None, None, None
 
 
-def token_logprobs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-) -> Tensor:
-    """The fp32 logprob of each row's target. Backward computes the logits again instead of keeping them."""
-    return _TokenLogprobs.apply(hidden, weight, bias, targets, transform)
+def token_scores(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    sampling: Sampling = PLAIN,
+) -> Scores:
+    """Scores each row's target. Backward computes the logits again instead of keeping them."""
+    logprobs, filtered, missed = _TokenLogprobs.apply(hidden, weight, bias, targets, transform, sampling)
+    return Scores(logprobs, filtered if sampling.filters else logprobs, missed)

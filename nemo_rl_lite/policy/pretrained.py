@@ -15,6 +15,11 @@ def quiet_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
+def absolute_name(name: str) -> str:
+    """A hub id as it is, and a folder by its whole path, since a cluster's workers start in another directory."""
+    return str(Path(name).absolute()) if Path(name).is_dir() else name
+
+
 def load_model_config(name: str) -> PreTrainedConfig:
     """Refuses what can be refused without reading any weights."""
     try:
@@ -29,11 +34,11 @@ def load_model_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def position_limit(config: PreTrainedConfig) -> int | None:
-    """The length past which a model has no positions. RoPE has no such length."""
+def position_limit(config: PreTrainedConfig, samples: bool) -> int | None:
+    """The length past which a model has no positions. RoPE has none, but vLLM tabulates it only that far."""
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
-    return limit if limit and limit > 0 and not getattr(text, "rope_parameters", None) else None
+    return limit if limit and limit > 0 and (samples or not getattr(text, "rope_parameters", None)) else None
 
 
 def load_model(name: str) -> PreTrainedModel:
@@ -47,6 +52,12 @@ def load_model(name: str) -> PreTrainedModel:
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"policy.model_name: {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
+
+
+def fastest_stock_attention(model: PreTrainedModel) -> str:
+    # transformers' SDPA path leaves an attention softcap out.
+    softcapped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return "sdpa" if model._supports_sdpa and not softcapped else "eager"
 
 
 @torch.no_grad()

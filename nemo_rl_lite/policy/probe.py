@@ -16,6 +16,7 @@ from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.policy import attention
 from nemo_rl_lite.policy.patch import patch_norms
+from nemo_rl_lite.policy.pretrained import fastest_stock_attention
 from nemo_rl_lite.policy.scorer import Scorer
 
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding stays about a hundred times below it
@@ -50,7 +51,7 @@ class _Probe:
 
         pack = build_pack(self.groups, scorer.shares_prompts)
         with scorer.model.get_input_embeddings().register_forward_hook(watch):
-            logprobs = scorer(pack)
+            logprobs = scorer(pack).logprobs
 
         # A gradient shows the faintest leak exactly, where a tolerance would let it pass.
         prompt, reply = self.groups[-1].prompt, self.groups[-1].continuations[-1]
@@ -63,7 +64,7 @@ class _Probe:
                     else "a token's logprob depends on later tokens, so it is not causal"
                 )
         with torch.no_grad():  # a model that keeps its last activations could not be copied with a graph behind them
-            error = (scorer(pack) - self.expected).abs().max().item()
+            error = (scorer(pack).logprobs - self.expected).abs().max().item()
         if not error <= self.tolerance:
             raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")
 
@@ -116,9 +117,7 @@ def _share_prompts(model: PreTrainedModel, transform: LogitTransform, probe: _Pr
 
 
 def _keep_apart(model: PreTrainedModel, transform: LogitTransform, probe: _Probe) -> Scorer:
-    # transformers' SDPA path leaves an attention softcap out.
-    softcapped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    model.set_attn_implementation("sdpa" if model._supports_sdpa and not softcapped else "eager")
+    model.set_attn_implementation(fastest_stock_attention(model))
     scorer = Scorer(model, transform, shares_prompts=False)
     probe.check(scorer)
     return scorer

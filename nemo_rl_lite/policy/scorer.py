@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nemo_rl_lite.batch import Pack
-from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
+from nemo_rl_lite.ops.logprobs import LogitTransform, Scores, token_scores
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.attention import attending_within
 
 
@@ -26,7 +27,7 @@ class Scorer(nn.Module):
         # Turns off dropout, whether a module or a config field sets it, and routers' noise. Gradients still flow.
         self.eval()
 
-    def forward(self, pack: Pack) -> Tensor:
+    def forward(self, pack: Pack, sampling: Sampling = PLAIN) -> Scores:
         if self.shares_prompts:
             with attending_within(pack.segments):
                 hidden = self._head_input(pack.input_ids, position_ids=pack.position_ids[None])
@@ -36,7 +37,7 @@ class Scorer(nn.Module):
         head = self.model.get_output_embeddings()
         # Unlike indexing, an embedding lookup adds up a repeated row's gradients in a fixed order.
         scored = nn.functional.embedding(pack.rows, hidden)
-        return token_logprobs(scored, head.weight, head.bias, pack.targets, self.transform)
+        return token_scores(scored, head.weight, head.bias, pack.targets, self.transform, sampling)
 
     def _head_input(self, ids: Tensor, **positions: Tensor) -> Tensor:
         """Runs the whole model rather than its trunk, since some scale or project the trunk's output first."""

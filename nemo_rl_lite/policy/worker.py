@@ -17,6 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction, LossInput
+from nemo_rl_lite.ops.logprobs import Scores
+from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.ops.widened import needs_widening
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
 from nemo_rl_lite.policy.patch import widen_linears
@@ -74,9 +76,7 @@ class PolicyWorker:
             torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiling
 
         self.config, self.dtypes = config, DTYPES[config.precision]
-        self.policy, notes = build_scorer(load_model(config.model_name), config.max_total_sequence_length)
-        if widened := needs_widening(self.device, self.dtypes.compute):
-            widen_linears(self.policy)
+        self.policy, notes = self.new_scorer(self.dtypes.compute)
         self.reference = copy.deepcopy(self.policy) if with_reference else None
         shard(self.policy, config, self.dtypes, self.mesh)
         if self.reference is not None:
@@ -89,28 +89,47 @@ class PolicyWorker:
         self.grad_mode_branch = next((name for name, present in branches.items() if present), None)
         if self.grad_mode_branch and with_reference:
             notes.append(f"Reference: runs the training graph, since {self.grad_mode_branch} may branch on grad mode")
+        widened = needs_widening(self.device, self.dtypes.compute)
         notes.insert(0, f"Precision {config.precision}: {_describe(self.dtypes, widened)}")
         return LoadReport(self.policy.shares_prompts, notes)
 
-    def _score(self, scorer: Scorer, packs: list[Pack]) -> list[Tensor]:
+    def new_scorer(self, compute: torch.dtype) -> tuple[Scorer, list[str]]:
+        """With the weights that the run began from, not yet sharded."""
+        scorer, notes = build_scorer(load_model(self.config.model_name), self.config.max_total_sequence_length)
+        if needs_widening(self.device, compute):
+            widen_linears(scorer)
+        return scorer, notes
+
+    def score(self, scorer: Scorer, packs: list[Pack], sampling: Sampling) -> list[Scores]:
         """The bits of a training forward, with nothing kept for a backward pass."""
         discarding = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
         with torch.set_grad_enabled(self.grad_mode_branch is not None), discarding:
-            logprobs = [scorer(pack).detach() for pack in packs]
+            scores = [scorer(pack, sampling).detach() for pack in packs]
         release(scorer)
-        return logprobs
+        return scores
 
-    def run_batch(self, packs: list[Pack], loss_fn: LossFunction, totals: Totals, backward: bool) -> Shares:
+    def run_batch(
+        self, packs: list[Pack], loss_fn: LossFunction, totals: Totals, sampling: Sampling, backward: bool, again: bool
+    ) -> Shares:
+        """With `again`, the packs are those of the last call, and what cannot have changed is not computed anew."""
         packs = [pack.to(self.device) for pack in packs]
-        reference = [None] * len(packs) if self.reference is None else self._score(self.reference, packs)
-        policy = map(self.policy, packs) if backward else self._score(self.policy, packs)
+        if not again:
+            self._first_logprobs: dict[int, Tensor] = {}
+            self._reference_logprobs: dict[int, Tensor] = {}
+            if self.reference is not None:
+                reference = self.score(self.reference, packs, Sampling(sampling.temperature))
+                self._reference_logprobs = {index: scores.logprobs for index, scores in enumerate(reference)}
+        policy = (
+            (self.policy(pack, sampling) for pack in packs) if backward else self.score(self.policy, packs, sampling)
+        )
         sums: dict[str, list[Tensor]] = defaultdict(list)
         maxima: dict[str, list[Tensor]] = defaultdict(list)
-        for pack, logprobs, reference_logprobs in zip(packs, policy, reference, strict=True):
+        for index, (pack, scores) in enumerate(zip(packs, policy, strict=True)):
             if pack.is_filler:
-                loss = logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
+                loss = scores.logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
             else:
-                output = loss_fn(LossInput(pack, logprobs, reference_logprobs, totals))
+                first = self._first_logprobs.setdefault(index, scores.filtered.detach())
+                output = loss_fn(LossInput(pack, scores, self._reference_logprobs.get(index), first, totals))
                 loss = output.loss
                 for collected, values in ((sums, {"loss": loss, **output.sums}), (maxima, output.maxima)):
                     for name, value in values.items():

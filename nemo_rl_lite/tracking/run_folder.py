@@ -14,7 +14,7 @@ import yaml
 
 from nemo_rl_lite.errors import InputError
 
-_OURS = ("config.yaml", "metrics.jsonl", "model", "model.partial")
+_OURS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "model.partial")
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:
@@ -62,9 +62,15 @@ class RunFolder:
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
-        record = {"step": step, **{name: value if math.isfinite(value) else None for name, value in metrics.items()}}
-        with open(self.path / "metrics.jsonl", "a", encoding="utf-8") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
+        record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append("metrics.jsonl", step, [record])
+
+    def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._append("samples.jsonl", step, samples)
+
+    def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
+        with open(self.path / name, "a", encoding="utf-8") as file:
+            file.writelines(json.dumps({"step": step, **record}, allow_nan=False) + "\n" for record in records)
 
     @contextmanager
     def writing_model(self) -> Iterator[Path]:

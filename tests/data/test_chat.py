@@ -1,10 +1,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from nemo_rl_lite.data.chat import ChatEncoder
 from nemo_rl_lite.data.files import BadRow
 from nemo_rl_lite.data.pairs import Pair
+
+from nemo_rl_lite.data.chat import ChatEncoder
 from nemo_rl_lite.errors import InputError
 from tests.support.tiny import CHATML, tiny_tokenizer
 

@@ -1,9 +1,5 @@
-"""The command line: Hydra composes a config, the schema checks it, and only then is anything heavy imported."""
+"""Hydra composes a config from the defaults, a file and overrides, and the schema checks it."""
 
-import argparse
-import importlib
-import signal
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,34 +16,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import DPOConfig, RunConfig
-from nemo_rl_lite.config.validate import leaves, validate
-from nemo_rl_lite.errors import InputError, ReportedError, summarize
+from nemo_rl_lite.config.sft import SFTConfig
+from nemo_rl_lite.config.typed import annotation_of, needs_quotes, tidy
+from nemo_rl_lite.config.validate import validate
+from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.shipped import CONFIGS
-from nemo_rl_lite.terminal import say, say_error
 from nemo_rl_lite.textfile import read_text
-from nemo_rl_lite.tracking.run_folder import config_as_yaml, timestamped_folder
+from nemo_rl_lite.tracking.run_folder import timestamped_folder
 
-SCHEMAS: dict[str, type[RunConfig]] = {schema.algorithm: schema for schema in (DPOConfig, GRPOConfig)}
-
-
-def _parser() -> argparse.ArgumentParser:
-    keys = "\n".join(
-        f"  {key}={'null' if value is None else value}" for key, value in leaves(DPOConfig().model_dump(mode="json"))
-    )
-    parser = argparse.ArgumentParser(
-        prog="nemo-rl-lite",
-        description="Post-train a language model.",
-        epilog=f"keys, with their defaults:\n{keys}\n\nprecision=NAME is short for policy.precision=NAME.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("algorithm", choices=list(SCHEMAS))
-    parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="a YAML file, over the defaults and under overrides"
-    )
-    parser.add_argument("--cfg", choices=["job"], help="print the resolved config instead of running")
-    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B,... in turn")
-    return parser
+SCHEMAS: dict[str, type[RunConfig]] = {schema.algorithm: schema for schema in (DPOConfig, GRPOConfig, SFTConfig)}
 
 
 @contextmanager
@@ -61,12 +38,16 @@ def _blaming(source: str, hint: str = "") -> Iterator[None]:
         raise InputError(f"{source}: {summarize(error)}{hint}") from None
 
 
-def _expand(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
+def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -> list[list[str]]:
     """The overrides of each run. Keys are forced in, so that the schema, which knows the nearest key, judges them."""
     parsed = []
     for text in overrides:
         with _blaming(repr(text), """; write KEY=VALUE, and quote a value with special characters: 'KEY="a, b"'"""):
             override = OverridesParser.create().parse_override(text)
+        key, _, typed = text.partition("=")
+        is_number = not override.is_sweep_override() and isinstance(override.value(), int | float)
+        if is_number and needs_quotes(annotation_of(schema, override.key_or_group), typed):
+            override = OverridesParser.create().parse_override(f"{key}='{typed}'")
         if override.is_hydra_override():
             raise InputError(f"{text}: Hydra's own keys are not used; output_dir sets where a run writes")
         if override.is_sweep_override() and not (multirun and override.is_discrete_sweep()):
@@ -89,13 +70,14 @@ def _compose(name: str, overrides: list[str], **nodes: Any) -> DictConfig:
     return config
 
 
-def _read_config_file(path: Path) -> DictConfig:
+def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
     """Its `defaults` list may name files beside it, and ours."""
     text = read_text(path)
     with _blaming(str(path)):
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        if not isinstance(tree := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path}: expected sections of keys, such as 'policy:'")
-        node = OmegaConf.create(text)
+        OmegaConf.create(text)  # so that its errors have the lines of the file
+        node = OmegaConf.create(yaml.serialize(tidy(tree, schema)))
         if "defaults" not in node:
             return node  # type: ignore[return-value]
         node.hydra = {"searchpath": [f"file://{path.absolute().parent}"]}
@@ -107,12 +89,12 @@ def load_configs(
 ) -> list[RunConfig]:
     """The checked config of each run."""
     precisions = sorted(path.stem for path in (CONFIGS / "precision").glob("*.yaml"))
-    configs = []
+    configs, schema = [], SCHEMAS[algorithm]
     with _blaming(str(file)):
-        base = OmegaConf.merge(SCHEMAS[algorithm]().model_dump(mode="json"), _read_config_file(file) if file else {})
+        base = OmegaConf.merge(schema().model_dump(mode="json"), _read_config_file(file, schema) if file else {})
     if "hydra" in base or "precision" in base:
         raise InputError(f"{file}: has a top-level hydra or precision key; use output_dir and policy.precision")
-    for run in _expand(overrides, multirun):
+    for run in _expand(overrides, multirun, schema):
         for text in run:
             if text.startswith("precision=") and text.removeprefix("precision=") not in precisions:
                 raise InputError(f"{text}: should be one of {', '.join(precisions)}")
@@ -120,50 +102,9 @@ def load_configs(
             values: Any = OmegaConf.to_container(
                 _compose(algorithm, run, base=base), resolve=True, throw_on_missing=True
             )
-        configs.append(validate(SCHEMAS[algorithm], values))
+        configs.append(validate(schema, values))
     if multirun:
         sweep = timestamped_folder("sweep")
         folders = [str(Path(config.output_dir or sweep, str(index))) for index, config in enumerate(configs)]
         configs = [config.model_copy(update={"output_dir": f}) for config, f in zip(configs, folders, strict=True)]
     return configs
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    configs = load_configs(arguments.overrides, arguments.config, arguments.multirun, arguments.algorithm)
-    if arguments.cfg:
-        documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
-        sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
-        return
-    module = importlib.import_module(f"nemo_rl_lite.algorithms.{arguments.algorithm}")
-    for number, config in enumerate(configs, 1):
-        if arguments.multirun:
-            say(f"Run {number} of {len(configs)}: {config.output_dir}")
-        getattr(module, f"run_{arguments.algorithm}")(config)
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs `nemo-rl-lite ARGV`, and returns its exit code."""
-    arguments = _parser().parse_intermixed_args(argv)
-    stopped_by = signal.SIGINT
-
-    def interrupt(*_: object) -> None:
-        nonlocal stopped_by
-        stopped_by = signal.SIGTERM
-        raise KeyboardInterrupt  # unwinds as Ctrl-C does, so that the workers are stopped
-
-    previous_handler = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        _run(arguments)
-    except ReportedError as error:
-        say_error(f"error: {error}")
-        return error.exit_code
-    except KeyboardInterrupt:
-        say_error("Interrupted. The metrics so far are kept; the model is not saved.")
-        return 128 + stopped_by
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Explains a gap between the sampler's logprobs and the trainer's, by measuring its parts."""
+
+import math
+from dataclasses import dataclass
+
+from nemo_rl_lite.algorithms.rollouts import Rollouts, as_group
+from nemo_rl_lite.cluster.policy import Policy
+from nemo_rl_lite.config.grpo import GRPOConfig
+from nemo_rl_lite.data.records import Prompt
+from nemo_rl_lite.ops.sampling import Sampling
+
+SEQUENCES = 64  # sampled again for the measurement, at most
+
+
+def error_threshold(config: GRPOConfig) -> float:
+    """For token_mult_prob_error. A trainer in float32 should see next to none, unless the sampler lags by design."""
+    strict = config.policy.precision == "float32" and not config.grpo.async_grpo.enabled
+    return config.grpo.logprob_error_threshold or (1.001 if strict else 1.05)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Shares of the mean absolute difference of a token's logprob."""
+
+    weights: float
+    dtype: float
+    remainder: float
+    trainer_rounding: float
+    sampler_rounding: float
+
+
+def split_error(
+    error: float, policy: Policy, rollouts: Rollouts, stream: tuple[int, ...], prompts: list[Prompt], sampling: Sampling
+) -> Split:
+    """The engines must hold the policy's present weights.
+
+    Sampling again from those, past every cache, leaves out what stale weights did. Forward passes in float32 and in
+    each side's dtype then show how much of the rest rounding explains.
+    """
+    count = min(rollouts.config.grpo.num_generations_per_prompt, SEQUENCES)
+    episodes = rollouts.sample(stream, prompts[: SEQUENCES // count], count, sampling, use_cache=False)
+    rollouts.sampler.sleep()
+    fresh, trainer, sampler = policy.distances(
+        [as_group(g, [0.0] * count) for g in episodes], sampling, rollouts.sampler.dtype
+    )
+    fresh = min(fresh, error)
+    dtype = min(math.hypot(trainer, sampler), fresh)  # the two sides round independently
+    return Split(error - fresh, dtype, fresh - dtype, trainer, sampler)
+
+
+def explain(split: Split, config: GRPOConfig, backend: str) -> str:
+    stale = "policy.generation.vllm_cfg.enable_prefix_caching=false"
+    if config.grpo.async_grpo.enabled:
+        stale = "a lower policy.optimizer.kwargs.lr or grpo.async_grpo.enabled=false"
+    wider = {"policy.generation.vllm_cfg.precision": split.sampler_rounding, "policy.precision": split.trainer_rounding}
+    other = "transformers" if backend == "vllm" else "vllm"
+    rounding = (
+        f"rounding moves the sampler by {split.sampler_rounding:.2g} and the trainer by {split.trainer_rounding:.2g}"
+    )
+    parts = {
+        "weights": (split.weights, "it sampled from older weights, or from a cache that they filled", stale),
+        "dtype": (split.dtype, rounding, " and ".join(f"{key}=float32" for key, size in wider.items() if size)),
+        "remainder": (split.remainder, "the two compute the model differently", f"policy.generation.backend={other}"),
+    }
+    cause = max(parts, key=lambda name: parts[name][0])
+    lines = [f"  {name}: {size:.2g} ({meaning})" for name, (size, meaning, _) in parts.items()]
+    return "\n".join([*lines, f"  The main cause is {cause}. Try {parts[cause][2]}"])

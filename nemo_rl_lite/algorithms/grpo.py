@@ -1,0 +1,197 @@
+"""Group relative policy optimization: sample, score, update, refit."""
+
+import functools
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_lite.algorithms.diagnosis import error_threshold, explain, split_error
+from nemo_rl_lite.algorithms.job import prepare_job
+from nemo_rl_lite.algorithms.loop import Metrics, count_tokens, in_section, train
+from nemo_rl_lite.algorithms.rollouts import Episode, Rollouts, as_group
+from nemo_rl_lite.batch import Group
+from nemo_rl_lite.cluster.policy import Policy
+from nemo_rl_lite.cluster.sampler import Sampler, choose_backend, start_workers_and_engines
+from nemo_rl_lite.config.grpo import GRPOConfig
+from nemo_rl_lite.data.records import Prompt
+from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.losses.advantages import group_advantages
+from nemo_rl_lite.losses.grpo import grpo_loss
+from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.rewards.functions import load_function
+from nemo_rl_lite.rewards.weighted import WeightedRewards
+from nemo_rl_lite.terminal import say
+
+GREEDY = Sampling(temperature=0)
+CHECKED_ANSWERS = 32  # at start-up; parsing one takes milliseconds
+
+
+def run_grpo(config: GRPOConfig) -> Path:
+    """Trains, and returns the run's folder."""
+    rewards, environment = WeightedRewards(config.grpo), None
+    if text := config.grpo.environment:
+        environment = load_function("grpo.environment", text, ("messages", "row"), config.grpo.reward_timeout_seconds)
+    job = prepare_job(config)
+    rewards.check_answers(job.dataset.train[:CHECKED_ANSWERS])
+    backend = choose_backend(config)
+    with start_workers_and_engines(config, backend) as (workers, engines):
+        policy = Policy(workers, config.policy, with_reference=config.loss_fn.reference_policy_kl_penalty > 0)
+        sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
+        grpo = GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
+        return train(job, policy, grpo, check=grpo.check)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    episodes: list[list[Episode]]  # all that were sampled, by prompt
+    groups: list[Group]  # those to train on
+    seconds: float
+
+
+def _varies(group: list[Episode]) -> bool:
+    return len({episode.score.total for episode in group}) > 1
+
+
+def _describe(episodes: Sequence[Episode]) -> Metrics:
+    return {
+        "reward": fmean(e.score.total for e in episodes),
+        **{f"reward/{name}": fmean(e.score.parts[name] for e in episodes) for name in episodes[0].score.parts},
+        "reward_timeouts": sum(e.score.timeouts + e.timeouts for e in episodes),
+        "truncation_rate": fmean(e.truncated for e in episodes),
+        "mean_gen_tokens_per_sample": fmean(len(e.logprobs) for e in episodes),
+        "avg_turns_per_sample": fmean(e.turns for e in episodes),
+    }
+
+
+class GRPO:
+    """Between steps, the engines hold the policy's weights. Their version is the number of steps taken."""
+
+    def __init__(self, config: GRPOConfig, policy: Policy, rollouts: Rollouts) -> None:
+        self.config, self.policy, self.rollouts, self.sampler = config, policy, rollouts, rollouts.sampler
+        generation, loss = config.policy.generation, config.loss_fn
+        self.sampling = Sampling(generation.temperature, generation.top_p, generation.top_k)
+        if config.grpo.async_grpo.enabled:
+            loss = loss.model_copy(update={"use_importance_sampling_correction": True})
+            say("Rollouts: one step ahead of training, with importance sampling to correct for that")
+        self.loss_fn = functools.partial(grpo_loss, loss)
+        self._ahead: Rollout | None = None
+        self._prompts: list[Prompt] = []
+        self._has_explained = False
+        self._mismatched = self.sampler.refit(version=0)
+        self._stop_if_mismatched()
+
+    def step(self, step: int, rows: list[Prompt], upcoming: list[Prompt] | None, lr: float) -> tuple[Metrics, int]:
+        rollout, self._ahead, self._prompts = self._ahead or self._collect(step, rows), None, rows
+        self._log_samples(step, rollout)
+        self.sampler.sleep()
+        if self.config.grpo.async_grpo.enabled and upcoming:
+            # Training is what moves to a thread, since rewards need the main one for their time limit.
+            thread = ThreadPoolExecutor(1)
+            updating = thread.submit(self._update, step, rollout.groups, lr)
+            thread.shutdown(wait=False)
+            self._ahead = self._collect(step + 1, upcoming)
+            metrics = updating.result()
+        else:
+            metrics = self._update(step, rollout.groups, lr)
+        started = time.perf_counter()
+        self._mismatched = self.sampler.refit(version=step)
+        timings = {"refit": time.perf_counter() - started, "generation": rollout.seconds}
+
+        episodes = [episode for group in rollout.episodes for episode in group]
+        metrics |= _describe(episodes) | {
+            "num_valid_samples": sum(len(group.continuations) for group in rollout.groups),
+            "zero_variance_groups": fmean(not _varies(group) for group in rollout.episodes),
+            "weight_version_lag": step - 1 - min(episode.weight_version for episode in episodes),
+            "refit_mismatched_tensors": len(self._mismatched),
+        }
+        return in_section("train", metrics) | in_section("timing/train", timings), count_tokens(rollout.groups)
+
+    def _collect(self, step: int, prompts: list[Prompt]) -> Rollout:
+        config, started = self.config.grpo, time.perf_counter()
+        sample = functools.partial(
+            self.rollouts.collect, count=config.num_generations_per_prompt, sampling=self.sampling
+        )
+        episodes = kept = sample((step, 0), prompts)
+        if config.use_dynamic_sampling:
+            # Spare prompts are drawn at random, so that the epoch's order and its number of steps stay as they are.
+            pool = self.rollouts.job.dataset.train
+            for attempt in range(1, config.dynamic_sampling_max_gen_batches):
+                if sum(map(_varies, episodes)) >= len(prompts):
+                    break
+                spare = np.random.default_rng([config.seed, step, attempt]).choice(
+                    len(pool), len(prompts), replace=False
+                )
+                episodes = episodes + sample((step, attempt), [pool[index] for index in spare.tolist()])
+            kept = list(filter(_varies, episodes))[: len(prompts)]
+
+        groups = []
+        for group in kept:
+            rewards = [episode.score.total for episode in group]
+            advantages = group_advantages(rewards, config.use_leave_one_out_baseline, config.normalize_rewards)
+            if chosen := [n for n, e in enumerate(group) if not (e.truncated and config.overlong_filtering)]:
+                groups.append(as_group(group, advantages).select(chosen))
+        return Rollout(episodes, groups, time.perf_counter() - started)
+
+    def _update(self, step: int, groups: list[Group], lr: float) -> Metrics:
+        if not groups:
+            say(f"Step {step} made no update: dynamic sampling or overlong filtering left no completion")
+            return {}
+        updates = [
+            self.policy.run_batch(groups, self.loss_fn, backward=True, sampling=self.sampling, again=update > 0)
+            | {"grad_norm": self.policy.step(lr)}
+            for update in range(self.config.grpo.updates_per_rollout)
+        ]
+        return {name: sum(metrics[name] for metrics in updates) / len(updates) for name in updates[0]}
+
+    def _log_samples(self, step: int, rollout: Rollout) -> None:
+        """Each prompt's first completion, then each one's second, up to the limit."""
+        episodes = [episode for sample in zip(*rollout.episodes, strict=True) for episode in sample]
+        records: list[dict[str, Any]] = [
+            {
+                "row": e.prompt.place,
+                "prompt": e.messages[:-1],
+                "completion": e.messages[-1]["content"],
+                "reward": e.score.total,
+                "rewards": e.score.parts,
+                "truncated": e.truncated,
+                "weight_version": e.weight_version,
+            }
+            for e in episodes[: self.config.grpo.num_logged_samples]
+        ]
+        self.rollouts.job.folder.log_samples(step, records)
+
+    def validate(self, step: int, rows: Sequence[Prompt]) -> Metrics:
+        episodes = [episode for (episode,) in self.rollouts.collect((step,), rows, 1, GREEDY)]
+        accuracy = fmean(episode.score.parts[self.rollouts.rewards.names[0]] >= 1 for episode in episodes)
+        return _describe(episodes) | {"accuracy": accuracy, "num_valid_samples": len(episodes)}
+
+    def check(self, step: int, metrics: Metrics) -> None:
+        self._stop_if_mismatched()
+        if timeouts := metrics["train/reward_timeouts"]:
+            say(f"Step {step}: {timeouts} call(s) passed grpo.reward_timeout_seconds, and scored 0 or ended an episode")
+        error, threshold = metrics.get("train/token_mult_prob_error", 1.0), error_threshold(self.config)
+        if error > threshold and not self._has_explained:
+            self._has_explained, gap = True, metrics["train/refit_logprob_mean_abs_error"]
+            split = split_error(gap, self.policy, self.rollouts, (step, 0), self._prompts, self.sampling)
+            say(
+                f"Warning: at step {step}, token_mult_prob_error is {error:.5g}, over {threshold:g}. "
+                f"The sampler's and the trainer's logprobs differ by {gap:.2g} a token:\n"
+                + explain(split, self.config, self.sampler.backend)
+            )
+            self._mismatched = self.sampler.refit(version=step)  # which wakes it
+            self._stop_if_mismatched()
+
+    def _stop_if_mismatched(self) -> None:
+        if names := self._mismatched:
+            listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+            hint = ". If vLLM alters these as it loads them, use policy.generation.backend=transformers"
+            raise RunError(
+                f"after a refit, the sampler's weights differ from the policy's in {len(names)} tensor(s): {listed}"
+                + (hint if self.sampler.backend == "vllm" else "")
+            )

@@ -1,0 +1,20 @@
+"""SFT's keys. docs/sft.md explains them."""
+
+from typing import Literal
+
+from nemo_rl_lite.config.schema import PolicyConfig, Precision, RunConfig, ScheduleConfig
+
+
+class SFTSection(ScheduleConfig):
+    scored_turns: Literal["all", "last"] = "all"
+
+
+class SFTPolicyConfig(PolicyConfig):
+    precision: Precision = "float32"
+
+
+class SFTConfig(RunConfig):
+    algorithm = "sft"
+
+    policy: SFTPolicyConfig = SFTPolicyConfig()
+    sft: SFTSection = SFTSection()

@@ -1,0 +1,93 @@
+"""The policy's side of generation: it streams its weights out, and measures what rounding does to its logprobs."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.generation.transport import Bucket, Link, Transport
+from nemo_rl_lite.ops.checksum import checksum
+from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.policy.shard import Dtypes, shard
+from nemo_rl_lite.policy.worker import PolicyWorker
+
+
+class Distances(NamedTuple):
+    """Absolute differences of logprobs, summed over tokens."""
+
+    sampler_to_trainer: float
+    trainer_rounding: float  # to float32 arithmetic on the same weights
+    sampler_rounding: float  # likewise, for a forward pass in the sampler's dtype
+
+
+class SourceWorker(PolicyWorker):
+    def open_link(self, link: Link) -> None:
+        sends = self.rank == 0 or link.kind == "CUDA IPC"  # there, each rank serves the engine on its own GPU
+        self._transport = Transport(link, self.device) if sends else None
+
+    def plan_refit(self, dtype: torch.dtype, bucket_bytes: int, checkpoint_names: bool) -> list[int]:
+        """Returns each bucket's bytes. A tensor is never split, since vLLM loads whole ones; a tied one goes once."""
+        self._wire_dtype, self._checkpoint_names = dtype, checkpoint_names
+        self._buckets: list[dict[str, nn.Parameter]] = []
+        sizes: list[int] = []
+        for name, parameter in self.policy.model.named_parameters():
+            size = parameter.numel() * dtype.itemsize
+            if not sizes or sizes[-1] + size > bucket_bytes:
+                self._buckets.append({})
+                sizes.append(0)
+            self._buckets[-1][name] = parameter
+            sizes[-1] += size
+        return sizes
+
+    @torch.no_grad()
+    def send_bucket(self, index: int) -> Bucket | None:
+        """Every rank takes part in gathering it."""
+        self.release_bucket()
+        dtype = self._wire_dtype
+        tensors = {name: _gathered(parameter, dtype) for name, parameter in self._buckets[index].items()}
+        if self._transport is None:
+            return None
+        if self._checkpoint_names:  # transformers fuses and renames some weights as it loads them
+            tensors = revert_weight_conversion(self.policy.model, tensors)
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        checksums = {name: checksum(tensor, dtype) for name, tensor in tensors.items()}
+        buffer = torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
+        return Bucket(shapes, dtype, checksums, self._transport.send(buffer))
+
+    def release_bucket(self) -> None:
+        if self._transport:
+            self._transport.release()
+
+    def release_cached_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def measure_distances(self, packs: list[Pack], sampling: Sampling, sampler_dtype: torch.dtype) -> Distances:
+        """The packs hold the sampler's logprobs."""
+        packs = [pack.to(self.device) for pack in packs]
+        sampled = [pack.values.get("sampler_logprobs") for pack in packs]
+        trained = [scores.filtered for scores in self.score(self.policy, packs, sampling)]
+        exact = trained if self.dtypes.compute == torch.float32 else self._score_in(torch.float32, packs, sampling)
+        rounded = exact if sampler_dtype == torch.float32 else self._score_in(sampler_dtype, packs, sampling)
+
+        def distance(first: list, second: list[Tensor]) -> float:
+            pairs = zip(first, second, packs, strict=True)
+            return sum((a - b).abs().sum().item() for a, b, pack in pairs if not pack.is_filler)
+
+        return Distances(distance(sampled, trained), distance(trained, exact), distance(rounded, exact))
+
+    def _score_in(self, dtype: torch.dtype, packs: list[Pack], sampling: Sampling) -> list[Tensor]:
+        """Through a passing copy of the policy, since FSDP fixes a model's compute dtype."""
+        copy, _ = self.new_scorer(dtype)
+        copy.transform = replace(copy.transform, rounded_to=dtype)  # samplers round their logits, and we do not
+        shard(copy, self.config.model_copy(update={"compile": False}), Dtypes(dtype, dtype, dtype), self.mesh)
+        with torch.no_grad():
+            for target, source in zip(copy.parameters(), self.policy.parameters(), strict=True):
+                target.copy_(source.to(self.dtypes.compute))
+        return [scores.filtered for scores in self.score(copy, packs, sampling)]
+
+
+def _gathered(parameter: Any, dtype: torch.dtype) -> Tensor:
+    return parameter.to_local().to(dtype) if parameter.device_mesh.size() == 1 else parameter.to(dtype).full_tensor()

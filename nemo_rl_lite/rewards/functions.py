@@ -1,0 +1,135 @@
+"""Loads users' functions from their files, and calls them under a time limit."""
+
+import asyncio
+import functools
+import importlib.util
+import inspect
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nemo_rl_lite.errors import InputError, RunError
+
+MAX_CONCURRENT = 64  # calls of an async function
+TIMED_OUT = object()
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that the function's own handlers let it pass."""
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """A signal, since a thread cannot be stopped. It repeats, in case the function swallows one."""
+
+    def interrupt(*_: object) -> None:
+        raise _OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def _describe(error: BaseException, file: str | None) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''}: {error}"
+
+
+@functools.cache
+def _event_loop() -> asyncio.Runner:
+    """One for all calls, since a client that a function keeps is bound to the loop that it first ran in."""
+    return asyncio.Runner()
+
+
+@dataclass(frozen=True)
+class Function:
+    label: str  # such as "the reward checks.py:is_short"
+    function: Callable[..., Any]
+    seconds: float
+    file: str | None = None
+
+    def __post_init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise InputError(f"{self.label} can be held to its time limit only in the main thread; start the run there")
+
+    def call_all(self, calls: Sequence[tuple[str, tuple[Any, ...]]]) -> list[Any]:
+        """Takes each call's row, for messages, and its arguments. One that runs out of time gives TIMED_OUT."""
+        results = []
+        for place, arguments in calls:
+            try:
+                with self._blaming(place), _time_limit(self.seconds):
+                    results.append(self.function(*arguments))
+            except _OutOfTime:
+                results.append(TIMED_OUT)
+        if any(map(inspect.isawaitable, results)):
+            return _event_loop().run(self._await_all([place for place, _ in calls], results))
+        return results
+
+    async def _await_all(self, places: list[str], results: list[Any]) -> list[Any]:
+        turns = asyncio.Semaphore(MAX_CONCURRENT)
+
+        async def finish(place: str, result: Any) -> Any:
+            async with turns:
+                try:
+                    async with asyncio.timeout(self.seconds):
+                        with self._blaming(place):
+                            return await result if inspect.isawaitable(result) else result
+                except TimeoutError:
+                    return TIMED_OUT
+
+        outcomes = await asyncio.gather(*map(finish, places, results), return_exceptions=True)
+        if failure := next((outcome for outcome in outcomes if isinstance(outcome, RunError)), None):
+            raise failure
+        return outcomes
+
+    @contextmanager
+    def _blaming(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise RunError(f"{self.label} failed on {place}: {_describe(error, self.file)}") from error
+
+
+@functools.cache
+def _import_file(path: Path, modified: int) -> ModuleType:
+    """Once, however many functions it supplies. It may import the files beside it."""
+    spec = importlib.util.spec_from_file_location(f"_users_{path.stem}_{abs(hash(path))}", path)
+    assert spec
+    assert spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_function(key: str, text: str, parameters: Sequence[str], seconds: float) -> Function:
+    """`text` is the config's "file.py:function"."""
+    file, _, name = text.rpartition(":")
+    if not file.endswith(".py"):
+        raise InputError(f"{key}: expected file.py:function, got {text!r}")
+    if not (path := Path(file).expanduser().absolute()).is_file():
+        raise InputError(f"{key}: no such file: {file} (looked from {Path.cwd()})")
+    try:
+        module = _import_file(path, path.stat().st_mtime_ns)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: {file} cannot be imported: {_describe(error, str(path))}") from None
+    if not callable(function := getattr(module, name, None)):
+        defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(f"{key}: {file} has no function {name!r}; it has {', '.join(defined) or 'none'}")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise InputError(f"{key}: {text} should take ({', '.join(parameters)})") from None
+    return Function(f"{key}: {text}", function, seconds, str(path))

@@ -1,0 +1,93 @@
+"""A run's reward: the weighted sum of built-in functions and the user's own."""
+
+import copy
+import math
+import numbers
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl_lite.config.grpo import GRPOSection
+from nemo_rl_lite.data.messages import Message
+from nemo_rl_lite.data.records import Prompt
+from nemo_rl_lite.errors import InputError, RunError
+from nemo_rl_lite.rewards import builtin
+from nemo_rl_lite.rewards.functions import TIMED_OUT, Function, load_function
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float
+    parts: dict[str, float]  # unweighted, by name
+    timeouts: int
+
+
+def _format_reward(pattern: str) -> Callable[[str, str], float]:
+    try:
+        compiled = re.compile(pattern, re.DOTALL)
+    except re.error as error:
+        raise InputError(f"grpo.format_pattern: not a regular expression: {error}") from None
+    return lambda completion, _: builtin.has_format(compiled, completion)
+
+
+def _as_float(value: Any, function: Function, place: str) -> float:
+    if value is TIMED_OUT:
+        return 0.0
+    if getattr(value, "ndim", None) == 0:  # of numpy or torch
+        value = value.item()
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise RunError(f"{function.label} gave {value!r:.60} on {place}; it should give a finite number")
+    return float(value)
+
+
+class WeightedRewards:
+    def __init__(self, config: GRPOSection) -> None:
+        self._functions: dict[str, Function] = {}
+        seconds, known = (
+            config.reward_timeout_seconds,
+            builtin.COMPARING | {"format": _format_reward(config.format_pattern)},
+        )
+        for text in config.rewards:
+            if ":" in text:
+                function = load_function("grpo.rewards", text, ("prompt", "completion", "row"), seconds)
+            elif text in known:
+                function = Function(f"grpo.rewards: {text}", known[text], seconds)
+            else:
+                raise InputError(f"grpo.rewards: {text!r} is not one of {', '.join(known)} or file.py:function")
+            if (name := text.rpartition(":")[2]) in self._functions:
+                raise InputError(f"grpo.rewards: two are named {name}, and each needs a metric of its own")
+            self._functions[name] = function
+        self.names = list(self._functions)
+        self._weights = config.reward_weights or [1.0] * len(self.names)
+        self._builtin = [text for text in config.rewards if text in known]
+
+    def check_answers(self, prompts: Sequence[Prompt]) -> None:
+        """Refuses answers that the math reward could never match."""
+        for prompt in prompts if "math" in self._builtin else ():
+            if not builtin.parse_gold(prompt.answer or ""):
+                raise InputError(
+                    f"{prompt.place}: the math reward finds no number or formula in the answer {prompt.answer!r:.60}; "
+                    "grpo.rewards names others, such as exact_match"
+                )
+
+    def score(self, replies: Sequence[tuple[Prompt, list[Message], str]]) -> list[Score]:
+        """Takes each reply's row, the messages before it, and its text."""
+        columns, timeouts = [], [0] * len(replies)
+        for function in self._functions.values():
+            # A user's function gets copies, so that what it changes reaches no other.
+            calls = [
+                (prompt.place, copy.deepcopy((messages, text, prompt.row)) if function.file else (text, prompt.answer))
+                for prompt, messages, text in replies
+            ]
+            values = function.call_all(calls)
+            timeouts = [count + (value is TIMED_OUT) for count, value in zip(timeouts, values, strict=True)]
+            columns.append([_as_float(value, function, place) for value, (place, _) in zip(values, calls, strict=True)])
+        return [
+            Score(
+                sum(w * part for w, part in zip(self._weights, parts, strict=True)),
+                dict(zip(self.names, parts, strict=True)),
+                count,
+            )
+            for *parts, count in zip(*columns, timeouts, strict=True)
+        ]
