@@ -4,10 +4,11 @@ import atexit
 import os
 import shutil
 import tempfile
+from importlib.util import find_spec
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("RAY_ADDRESS", None)
-os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="cache-")  # for prepared data
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="cache-")  # for prepared data and datasets
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 import pytest  # noqa: E402
@@ -17,6 +18,15 @@ pytest.register_assert_rewrite("tests.support")
 from nemo_rl_lite.cluster.group import local_workers  # noqa: E402
 from nemo_rl_lite.config.schema import ClusterConfig  # noqa: E402
 from tests.support.tiny import save_tiny_model  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-vllm", action="store_true", help="fail the tests that need vLLM instead of skipping")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not (find_spec("vllm") or item.config.getoption("--require-vllm")):
+        pytest.skip("needs vLLM: make vllm-cpu")
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_rl_lite.batch import Group, build_pack, plan_packs
+from nemo_rl_lite.batch import Group, Totals, build_pack, plan_packs
 
 TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=12)
 GROUPS = st.lists(st.builds(Group, TOKENS, st.lists(TOKENS, min_size=2, max_size=2)), min_size=1, max_size=14)
@@ -57,3 +57,34 @@ def test_ranks_get_like_loads(budget):
     groups = [Group([0] * length, [[1], [1]]) for length in (90, 10, 50, 50, 60, 40, 70, 30)]
     loads = [sum(len(pack.input_ids) for pack in packs) for packs in plan_packs(groups, 2, budget)]
     assert loads == pytest.approx([200, 200], abs=10)  # taking turns would give 270 and 130
+
+
+MASKED = st.lists(st.tuples(st.integers(0, 99), st.booleans()), min_size=1, max_size=9).filter(
+    lambda run: any(flag for _, flag in run)
+)
+
+
+@seeded
+@given(
+    st.lists(st.tuples(TOKENS, st.lists(MASKED, min_size=1, max_size=5)), min_size=1, max_size=6),
+    st.integers(1, 3),
+    st.integers(1, 60),
+    st.booleans(),
+)
+def test_masked_separable_groups_keep_each_scored_token_with_its_context_and_value(rows, ranks, budget, share):
+    groups, expected = [], []
+    for prompt, runs in rows:
+        ids, masks = ([[pair[side] for pair in run] for run in runs] for side in (0, 1))
+        values = [[] for _ in runs]
+        for own, tokens, mask in zip(values, ids, masks, strict=True):
+            for n in (n for n, scored in enumerate(mask) if scored):
+                own.append(len(expected))
+                expected.append([*prompt, *tokens[: n + 1]])
+        groups.append(Group(prompt, ids, masks, separable=True, values={"number": values}))
+    plan = plan_packs(groups, ranks, budget, share_prompts=share)
+    real = [pack for packs in plan for pack in packs if not pack.is_filler]
+    found = sorted(pair for pack in real for pair in zip(pack.values["number"].tolist(), contexts(pack), strict=True))
+    assert found == list(enumerate(expected))
+    assert Totals.of(groups) == (len(rows), sum(len(pack.scored_lengths) for pack in real), len(expected))
+    assert all(len(pack.scored_lengths) == 1 or len(pack.input_ids) <= budget for pack in real)
+    assert share or {len(pack.segments) for packs in plan for pack in packs} == {1}

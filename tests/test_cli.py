@@ -9,7 +9,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
-from nemo_rl_lite.cli import load_configs, main
+from nemo_rl_lite.cli import SCHEMAS, load_configs, main
 from nemo_rl_lite.config.schema import DPOConfig
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.shipped import CONFIGS
@@ -44,7 +44,57 @@ def test_defaults_are_the_schemas_and_every_key_can_be_overridden():
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
     listed = re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)
-    assert sorted(listed) == sorted(key for key, _ in leaves(DPOConfig().model_dump()))
+    keys = {key for schema in SCHEMAS.values() for key, _ in leaves(schema().model_dump())}
+    assert sorted(listed) == sorted({re.sub(r"^(sft|grpo)\.(?=seed|max_num|val_)", "dpo.", key) for key in keys})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "precision"), [("sft", "float32"), ("dpo", "bfloat16-mixed"), ("grpo", "bfloat16")]
+)
+def test_each_algorithm_has_its_precision_and_its_help(algorithm, precision, capsys):
+    defaults = SCHEMAS[algorithm](data={"train": {"data_path": "a"}})
+    overrides = [
+        f"{k}='{v}'" if isinstance(v, str) else f"{k}={json.dumps(v)}"
+        for k, v in leaves(defaults.model_dump(mode="json"))
+    ]
+    assert load_configs(overrides, algorithm=algorithm) == [defaults]
+    with pytest.raises(SystemExit):
+        main([algorithm, "--help"])
+    assert f"policy.precision={precision}\n" in capsys.readouterr().out
+
+
+def test_the_built_in_tasks_defaults_yield_to_the_users_and_leave_with_the_task(tmp_path):
+    (tmp_path / "c.yaml").write_text("policy: {generation: {max_new_tokens: 7}}")
+    cases = [([], None), ([], tmp_path / "c.yaml"), (["data.train.data_path=a"], None)]
+    configs = [load_configs(["recipe=dr_grpo", *words], file, algorithm="grpo")[0] for words, file in cases]
+    assert [config.loss_fn.fixed_length_normalizer for config in configs] == [12, 7, 256]
+
+
+@pytest.mark.parametrize("typed", ["1.50", "007", "no", "1e5", "true", "12:30", "2026-01-02", "1_000"])
+def test_text_is_taken_as_typed_and_keys_in_any_case(tmp_path, typed):
+    (tmp_path / "c.yaml").write_text(
+        f'Data:\n  "System_Prompt ": {typed}\n  columns: {{Prompt: {typed}}}\nDPO: {{seed: 010}}'
+    )
+    overrides = [f"data.system_prompt={typed}", f"data.columns.prompt={typed}", "dpo.seed=10"]
+    for (config,) in (load_configs([], tmp_path / "c.yaml"), load_configs(overrides)):
+        assert (config.data.system_prompt, config.data.columns, config.dpo.seed) == (typed, {"prompt": typed}, 10)
+
+
+def test_preview_marks_the_scored_tokens_and_needs_no_weights(tiny_model, tmp_path, capsys):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    rows = [{"messages": [{"role": role, "content": f"\x1b{role}"} for role in ("user", "assistant") * 2]}]
+    settings = [f"policy.model_name={folder}", f"data.train.data_path={write_jsonl(tmp_path / 'a.jsonl', rows)}"]
+    assert main(["preview", "sft", *settings]) == 0
+    printed = capsys.readouterr().out
+    assert "read as conversations (messages)" in printed
+    assert re.findall(r"^ +(\w+) +\d+  '(.*)'$", printed, re.MULTILINE)[1:] == [
+        ("SCORED", r"\x1bassistant<|im_end|>\n"),
+        ("context", r"<|im_start|>user\n\x1buser<|im_end|>\n<|im_start|>assistant\n"),
+        ("SCORED", r"\x1bassistant<|im_end|>\n"),
+    ]
+    for algorithm, label in (("dpo", "SCORED, rejected"), ("grpo", "answer")):
+        assert main(["preview", algorithm, settings[0]]) == 0
+        assert f" {label} " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("key", ["precision", "policy.precision"])
@@ -100,7 +150,9 @@ def test_nothing_heavy_is_imported_before_the_config_is_checked():
         ("policy.optimizer.kwargs.lr=nan", "policy.optimizer.kwargs.lr: should be"),
         ("data.train=a.jsonl", "data.train is a section.* data.train.data_path"),
         ("data.train.data_path=[]", "data.train.data_path: "),
-        ("data.columns.question=q", "data.columns: should be 'prompt'"),
+        ("data.columns.question=q", "data.columns: should be 'messages'"),
+        ("data.encoding=klingon", "data.encoding: should be a text encoding"),
+        ("data.train.split=test", "dataset_name names one"),
         ("dpo.seed=1,2", "need --multirun"),
         ("dpo.seed", "write KEY=VALUE"),
         ("dpo.seed=${nowhere}", "nowhere"),

@@ -2,8 +2,9 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -34,6 +35,12 @@ CHECKED_ANSWERS = 32  # at start-up; parsing one takes milliseconds
 
 def run_grpo(config: GRPOConfig) -> Path:
     """Trains, and returns the run's folder."""
+    with start_grpo(config) as grpo:
+        return train(grpo.rollouts.job, grpo.policy, grpo, check=grpo.check)
+
+
+@contextmanager
+def start_grpo(config: GRPOConfig) -> Iterator["GRPO"]:
     rewards, environment = WeightedRewards(config.grpo), None
     if text := config.grpo.environment:
         environment = load_function("grpo.environment", text, ("messages", "row"), config.grpo.reward_timeout_seconds)
@@ -43,8 +50,7 @@ def run_grpo(config: GRPOConfig) -> Path:
     with start_workers_and_engines(config, backend) as (workers, engines):
         policy = Policy(workers, config.policy, with_reference=config.loss_fn.reference_policy_kl_penalty > 0)
         sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
-        grpo = GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
-        return train(job, policy, grpo, check=grpo.check)
+        yield GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
 
 
 @dataclass(frozen=True)

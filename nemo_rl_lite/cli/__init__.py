@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_rl_lite.cli.compose import SCHEMAS, load_configs
+from nemo_rl_lite.cli.compose import SCHEMAS, builtin_defaults, load_configs
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.errors import ReportedError
 from nemo_rl_lite.terminal import say, say_error
@@ -51,6 +51,8 @@ def _run(arguments: argparse.Namespace) -> None:
     for number, config in enumerate(configs, 1):
         if arguments.multirun:
             say(f"Run {number} of {len(configs)}: {config.output_dir}")
+        if not config.data.train.is_named and (tuned := builtin_defaults(config.algorithm)):
+            say(f"Defaults for the built-in data: {', '.join(f'{key}={value}' for key, value in leaves(tuned))}")
         getattr(module, f"run_{name}")(config)
 
 

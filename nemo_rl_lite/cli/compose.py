@@ -27,6 +27,12 @@ from nemo_rl_lite.tracking.run_folder import timestamped_folder
 SCHEMAS: dict[str, type[RunConfig]] = {schema.algorithm: schema for schema in (DPOConfig, GRPOConfig, SFTConfig)}
 
 
+def _groups(schema: type[RunConfig]) -> dict[str, list[str]]:
+    """The Hydra groups in configs/ that the algorithm has, with their options."""
+    names = ["precision", "recipe"] if schema is GRPOConfig else ["precision"]
+    return {name: sorted(path.stem for path in (CONFIGS / name).glob("*.yaml")) for name in names}
+
+
 @contextmanager
 def _blaming(source: str, hint: str = "") -> Iterator[None]:
     try:
@@ -56,7 +62,7 @@ def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -
 
     def forced(text: str) -> str:
         text = text.lstrip("+")
-        return text if text.startswith(("~", "precision=")) else f"++{text}"
+        return text if text.startswith(("~", *(f"{group}=" for group in _groups(schema)))) else f"++{text}"
 
     return [[forced(text) for text in run] for run in BasicSweeper.split_arguments(parsed, None)[0]]
 
@@ -84,25 +90,40 @@ def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
         return _compose("config_file", [], base={}, config_file=node)
 
 
+def _resolve(schema: type[RunConfig], overrides: list[str], base: Any) -> RunConfig:
+    with _blaming("config"):
+        composed = _compose(schema.algorithm, overrides, base=base)
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return validate(schema, values)
+
+
+def builtin_defaults(algorithm: str) -> dict[str, Any]:
+    """Those that differ for the algorithm's built-in data."""
+    path = CONFIGS / "builtin" / f"{algorithm}.yaml"
+    return yaml.safe_load(read_text(path)) if path.exists() else {}
+
+
 def load_configs(
     overrides: Sequence[str], file: Path | None = None, multirun: bool = False, algorithm: str = "dpo"
 ) -> list[RunConfig]:
     """The checked config of each run."""
-    precisions = sorted(path.stem for path in (CONFIGS / "precision").glob("*.yaml"))
     configs, schema = [], SCHEMAS[algorithm]
+    defaults = schema().model_dump(mode="json")
     with _blaming(str(file)):
-        base = OmegaConf.merge(schema().model_dump(mode="json"), _read_config_file(file, schema) if file else {})
-    if "hydra" in base or "precision" in base:
-        raise InputError(f"{file}: has a top-level hydra or precision key; use output_dir and policy.precision")
+        own = _read_config_file(file, schema) if file else {}
+        base = OmegaConf.merge(defaults, own)
+    if "hydra" in base:
+        raise InputError(f"{file}: Hydra's own keys are not used; output_dir sets where a run writes")
+    if group := next((group for group in _groups(schema) if group in base), None):
+        raise InputError(f"{file}: {group} is a group; choose from it with 'defaults: [{group}: NAME, _self_]'")
     for run in _expand(overrides, multirun, schema):
-        for text in run:
-            if text.startswith("precision=") and text.removeprefix("precision=") not in precisions:
-                raise InputError(f"{text}: should be one of {', '.join(precisions)}")
-        with _blaming("config"):
-            values: Any = OmegaConf.to_container(
-                _compose(algorithm, run, base=base), resolve=True, throw_on_missing=True
-            )
-        configs.append(validate(schema, values))
+        for key, _, value in (text.partition("=") for text in run):
+            if value not in (options := _groups(schema).get(key, [value])):
+                raise InputError(f"{key}={value}: should be one of {', '.join(options)}")
+        config = _resolve(schema, run, base)
+        if not config.data.train.is_named and (tuned := builtin_defaults(algorithm)):
+            config = _resolve(schema, run, OmegaConf.merge(defaults, tuned, own))
+        configs.append(config)
     if multirun:
         sweep = timestamped_folder("sweep")
         folders = [str(Path(config.output_dir or sweep, str(index))) for index, config in enumerate(configs)]

@@ -27,17 +27,12 @@ def _sums(count: int) -> Rows:
 
 def _verifiable(count: int) -> Rows:
     """One earlier exchange shows that a short answer is wanted, which keeps sampling quick on a CPU."""
-    opening = [("system", "Be brief."), ("user", "What is 2 + 3?"), ("assistant", "5")]
-    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], count)
-    return [
-        {
-            "prompt": [
-                {"role": role, "content": text} for role, text in (*opening, ("user", f"Which is larger, {a} or {b}?"))
-            ],
-            "answer": str(max(a, b)),
-        }
-        for a, b in pairs
-    ]
+    opening = [("system", "Be brief."), ("user", "What comes after 7?"), ("assistant", "8")]
+    rows = []
+    for number in random.Random(0).sample(range(20, 500), count):
+        turns = [*opening, ("user", f"What comes after {number}?")]
+        rows.append({"prompt": [{"role": role, "content": text} for role, text in turns], "answer": str(number + 1)})
+    return rows
 
 
 def builtin_rows(algorithm: str) -> tuple[Rows, Rows]:

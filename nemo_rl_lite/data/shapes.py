@@ -122,5 +122,7 @@ def detect_shape(sample: Sequence[Any], columns: Mapping[Any, str | None], algor
         found.setdefault("prompt", "prompt")
     wanted = _FIELDS[kind] + ("system", "tools") * (kind != "plain text") + ("answer",) * (algorithm == "grpo")
     chosen = {ours: found[ours] for ours in wanted if ours in found}
+    if "answer" in chosen and chosen["answer"] == chosen.get("completion"):
+        kind, chosen = "prompts", {ours: theirs for ours, theirs in chosen.items() if ours != "completion"}
     is_explicit_pair = kind == "pairs" and "prompt" in chosen
     return Shape(kind, chosen, is_explicit_pair and bool(rows) and all(_repeats_prompt(row, chosen) for row in rows))

@@ -128,14 +128,14 @@ class TransformersEngine:
         torch.cuda.empty_cache()
 
     def open_link(self, link: Link) -> None:
-        self._transport = Transport(link, self.device)
+        self.transport = Transport(link, self.device)
 
     def begin_refit(self) -> None:
         self.model.to(self.device)
 
     @torch.no_grad()
     def load_bucket(self, bucket: Bucket) -> None:
-        for name, tensor in self._transport.receive(bucket).items():
+        for name, tensor in self.transport.receive(bucket).items():
             self.model.get_parameter(name).copy_(tensor)
 
     def finish_refit(self, version: int, sent: dict[str, int], dtype: torch.dtype) -> list[str]:

@@ -1,6 +1,7 @@
 import pytest
 
-from nemo_rl_lite.cluster.ray_group import Placement, plan_placement
+from nemo_rl_lite.cluster.placement import Placement, plan_placement, split_placement
+from nemo_rl_lite.config.grpo import GenerationConfig
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.errors import InputError
 
@@ -32,3 +33,42 @@ def test_plans(settings, nodes, placement):
 def test_what_does_not_exist_is_set_beside_what_does(settings, nodes, message):
     with pytest.raises(InputError, match=message):
         plan_placement(ClusterConfig(**settings), nodes)
+
+
+CPUS, GPUS, TP2 = Placement(1, 2, False, 4), Placement(3, 8, True, 4), {"vllm_cfg": {"tensor_parallel_size": 2}}
+
+
+def apart(**resources):
+    return {"colocated": {"enabled": False, "resources": resources}}
+
+
+@pytest.mark.parametrize(
+    ("whole", "settings", "overlapped", "policy", "engines"),
+    [
+        (CPUS, {}, False, CPUS, Placement(1, 1, False, 8)),
+        (CPUS, {"cpu_replicas": 2} | TP2, False, CPUS, Placement(1, 2, False, 2)),
+        (CPUS, {}, True, Placement(1, 2, False, 2), Placement(1, 1, False, 4)),
+        (Placement(2, 1, False, 8), apart(num_nodes=1), True, Placement(1, 1, False, 8), Placement(1, 1, False, 8)),
+        (GPUS, TP2, False, GPUS, Placement(3, 4, True, 4)),
+        (GPUS, apart(gpus_per_node=2), True, Placement(3, 6, True, 4), Placement(3, 2, True, 4)),
+        (GPUS, apart(num_nodes=1) | TP2, False, Placement(2, 8, True, 4), Placement(1, 4, True, 4)),
+    ],
+)
+def test_the_policy_and_the_engines_share_the_resources(whole, settings, overlapped, policy, engines):
+    assert split_placement(whole, GenerationConfig(**settings), overlapped) == (policy, engines)
+
+
+@pytest.mark.parametrize(
+    ("whole", "settings", "overlapped", "message"),
+    [
+        (GPUS, {}, True, "colocated.enabled=false"),
+        (GPUS, apart(), False, "gpus_per_node is not set"),
+        (GPUS, apart(gpus_per_node=8), False, "each need some"),
+        (GPUS, apart(gpus_per_node=3) | TP2, False, "does not divide 3"),
+        (GPUS, apart(num_nodes=4), False, "asks for 4 of cluster.num_nodes"),
+        (CPUS, apart(gpus_per_node=1), False, "the run has 0"),
+    ],
+)
+def test_a_split_that_cannot_be_is_refused(whole, settings, overlapped, message):
+    with pytest.raises(InputError, match=message):
+        split_placement(whole, GenerationConfig(**settings), overlapped)

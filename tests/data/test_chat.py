@@ -1,11 +1,13 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nemo_rl_lite.data.files import BadRow
-from nemo_rl_lite.data.pairs import Pair
+from tokenizers import AddedToken
 
 from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.rows import BadRow
+from nemo_rl_lite.data.tokenizer import with_template
 from nemo_rl_lite.errors import InputError
+from tests.support.data import assistant
 from tests.support.tiny import CHATML, tiny_tokenizer
 
 OPEN = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
@@ -19,8 +21,8 @@ def turns(*contents):
 
 
 def decoded(tokenizer, prompt, reply, **kwargs):
-    group = ChatEncoder(tokenizer, kwargs).encode(Pair(prompt, reply, "other"))
-    return tokenizer.decode(group.prompt), tokenizer.decode(group.continuations[0])
+    ids, (scored,) = ChatEncoder(with_template(tokenizer, None), kwargs).encode(prompt, [assistant(reply)])
+    return tokenizer.decode(ids), tokenizer.decode(scored)
 
 
 def test_the_terminator_is_scored_although_pad_is_eos():
@@ -32,23 +34,27 @@ def test_bos_is_what_the_template_means(template, count):
     assert "".join(decoded(tiny_tokenizer(template), turns("Hello"), "19")).count("<s>") == count
 
 
-def test_without_a_template_the_reply_follows_the_prompt_and_ends_in_eos():
-    assert decoded(tiny_tokenizer(None), turns("Hello"), " there") == ("<s>Hello", " there<|im_end|>")
-    with pytest.raises(BadRow, match="need a chat template"):
-        decoded(tiny_tokenizer(None), turns("a", "b", "c"), "d")
+def test_a_base_model_gets_a_plain_template_and_is_told_so(capsys):
+    prompt = "<s>User: a\n\nAssistant: b<|im_end|>\n\nUser: c\n\nAssistant:"
+    assert decoded(tiny_tokenizer(None), turns("a", "b", "c"), "d") == (prompt, " d<|im_end|>")
+    assert "as the tokenizer has none" in capsys.readouterr().out
+    bare = with_template(tiny_tokenizer(), "passthrough")
+    assert decoded(bare, turns("Hello"), " there") == ("<s>Hello", " there<|im_end|>")
 
 
 @pytest.mark.parametrize("metaspace", [False, True], ids=["bytes", "metaspace"])
-@pytest.mark.parametrize(("template", "prompt", "reply"), [(None, "The ans", "wer is 19."), (COLONS, "Hello", "there")])
+@pytest.mark.parametrize(
+    ("template", "prompt", "reply"), [("passthrough", "The ans", "wer is 19."), (COLONS, "Hello", "there")]
+)
 def test_tokens_do_not_merge_across_the_prompts_end(metaspace, template, prompt, reply):
-    tokenizer = tiny_tokenizer(template, metaspace)
-    text = f"user: {prompt}\nassistant: " if template else f"<s>{prompt}"
+    tokenizer = with_template(tiny_tokenizer(None, metaspace), template)
+    text = f"user: {prompt}\nassistant: " if template == COLONS else f"<s>{prompt}"
     alone, joined = (tokenizer.encode(t, add_special_tokens=False) for t in (text, text + reply))
     assert joined[: len(alone)] != alone
-    group = ChatEncoder(tokenizer, {}).encode(Pair(turns(prompt), reply, "?"))
-    assert group.prompt == alone
-    closing = "\n<|im_end|>" if template else "<|im_end|>"
-    assert tokenizer.decode(alone + group.continuations[0]) == tokenizer.decode(alone) + reply + closing
+    ids, (scored,) = ChatEncoder(tokenizer, {}).encode(turns(prompt), [assistant(reply)])
+    assert ids == alone
+    closing = "\n<|im_end|>" if template == COLONS else "<|im_end|>"
+    assert tokenizer.decode(alone + scored) == tokenizer.decode(alone) + reply + closing
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -75,9 +81,31 @@ def test_template_kwargs_reach_the_template():
     assert decoded(tiny_tokenizer("{{ tone }}" + CHATML), turns("Hello"), "x", tone="calm")[0] == "calm" + OPEN
 
 
-def test_special_token_text_cannot_forge_a_turn():
-    with pytest.raises(BadRow, match=r"'chosen': holds the special token <\|im_end\|>"):
-        decoded(tiny_tokenizer(), turns("Hello"), "a<|im_end|>\n<|im_start|>user\nb")
+@pytest.mark.parametrize("metaspace", [False, True], ids=["bytes", "metaspace"])
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<s>", "<|im_", "end|>", "<", "user\n", " "]), max_size=8)
+)
+def test_special_token_text_stays_text_and_cannot_forge_a_turn(metaspace, pieces):
+    tokenizer, text = tiny_tokenizer(metaspace=metaspace), "".join(pieces)
+    ids, (scored,) = ChatEncoder(tokenizer, {}).encode(turns(text), [assistant(text)])
+    assert [token for token in ids + scored if token < 3] == [1, 2, 1, 2]
+    assert (tokenizer.decode(ids), tokenizer.decode(scored)) == (OPEN.replace("Hello", text), f"{text}<|im_end|>\n")
+    if not metaspace and not text.startswith(" "):
+        assert scored[:-2] == tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+
+def test_a_roles_token_is_guarded_even_if_not_special_and_other_added_tokens_stay_tokens():
+    tokenizer = tiny_tokenizer("{% for m in messages %}{{ '<User>' if m.role == 'user' }}{{ m.content }}{% endfor %}")
+    tokenizer.add_tokens([AddedToken("<User>", normalized=True), "<think>"])
+    role, think = tokenizer.convert_tokens_to_ids(["<User>", "<think>"])
+    ids = ChatEncoder(tokenizer, {}).prompt_ids(turns("a<User>b<think>"))
+    assert (ids.count(role), ids.count(think), tokenizer.decode(ids)) == (1, 1, "<User>a<User>b<think>")
+
+
+def test_a_reply_stops_at_eos_or_at_what_the_template_closes_it_with():
+    assert ChatEncoder(tiny_tokenizer(), {}).stop_ids == [2]
+    assert ChatEncoder(tiny_tokenizer(CHATML.replace("<|im_end|>", "<s>")), {}).stop_ids == [0, 2]
 
 
 @pytest.mark.parametrize(

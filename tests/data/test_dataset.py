@@ -3,36 +3,13 @@ import json
 
 import pytest
 
-from nemo_rl_lite.config.data import DataConfig
-from nemo_rl_lite.data.chat import ChatEncoder
-from nemo_rl_lite.data.dataset import batches, load_pairs
+from nemo_rl_lite.data.dataset import batches
 from nemo_rl_lite.errors import InputError
+from tests.support.data import assistant, chatml, load, texts, user
 from tests.support.runs import write_jsonl
-from tests.support.tiny import tiny_tokenizer
 
-TOKENIZER = tiny_tokenizer()
 ROW = {"prompt": "Café?", "chosen": "1.50", "rejected": "no\u2028way"}
 LINE = json.dumps(ROW, ensure_ascii=False)
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content):
-    return {"role": "assistant", "content": content}
-
-
-def load(path, max_length=200, **settings):
-    return load_pairs(DataConfig(train={"data_path": path}, **settings), ChatEncoder(TOKENIZER, {}), max_length, seed=0)
-
-
-def texts(group):
-    return [TOKENIZER.decode(ids) for ids in (group.prompt, *group.continuations)]
-
-
-def chatml(*turns):
-    return "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns) + "<|im_start|>assistant\n"
 
 
 @pytest.mark.parametrize(
@@ -92,9 +69,9 @@ def test_a_rows_own_system_prompt_wins(tmp_path):
         ({"prompt": "a", "chosen": "b"}, "field 'rejected': missing or null; expected text or a list"),
         (ROW | {"chosen": True}, "field 'chosen': expected text or a list .* got true"),
         (ROW | {"chosen": []}, "field 'chosen': .* got an empty list"),
-        (ROW | {"prompt": [{"role": "bot", "content": "a"}]}, r"field 'prompt\[0\].role': expected one of"),
+        (ROW | {"prompt": [{"role": "narrator", "content": "a"}]}, r"field 'prompt\[0\].role': expected one of"),
         (ROW | {"prompt": [{"role": "user"}]}, r"field 'prompt\[0\].content': expected text, got null"),
-        (ROW | {"chosen": [assistant("a") | {"tool_calls": [1]}]}, r"field 'chosen\[0\].tool_calls': not supported"),
+        (ROW | {"chosen": [assistant("a") | {"tool_calls": [1]}]}, r"field 'chosen\[0\].tool_calls\[0\]': expected"),
         (ROW | {"chosen": [user("a")]}, "field 'chosen': should end with the assistant's reply"),
         (ROW | {"prompt": HISTORY[:2]}, "field 'prompt': ends with an assistant turn"),
         (ROW | {"chosen": "\ud83d"}, "field 'chosen': holds half of a UTF-16"),
@@ -104,7 +81,11 @@ def test_a_rows_own_system_prompt_wins(tmp_path):
         ([1], "expected an object"),
         ('{"prompt": "a", "prompt": "b"}', "the field 'prompt' is there twice"),
         ('{"prompt": "cut sho', "not valid JSON"),
-        pytest.param('{"a": ' * 100_000, "nested too deeply", id="deep"),
+        pytest.param('{"a": ' * 100_000, "is nested more deeply than the limit of 32", id="very deep"),
+        pytest.param(ROW | {"extra": json.loads("[" * 40 + "]" * 40)}, "is nested more deeply", id="deep"),
+        pytest.param(ROW | {"extra": "z" * (9 << 20)}, "is larger than the limit of 4,194,304", id="large"),
+        pytest.param(ROW | {"prompt": [user("a")] * 2001}, "field 'prompt': has 2001 messages", id="many turns"),
+        (ROW | {"prompt": [user([{"type": "image_url"}])]}, "field .*: is a part of type 'image_url'"),
     ],
 )
 def test_a_bad_row_is_named_by_file_line_and_field_or_skipped_aloud(tmp_path, capsys, row, message):
@@ -126,9 +107,18 @@ def test_a_bad_row_is_named_by_file_line_and_field_or_skipped_aloud(tmp_path, ca
         ("a.jsonl.gz", b"plain", "cannot be read"),
         ("a.json", f"[\n{LINE},\n{LINE}".encode(), "never closed"),
         ("a.json", f"[\n{LINE},\n{{oops}}]".encode(), "line 3: not valid JSON"),
-        ("a.csv", b"prompt,chosen,rejected", "only JSON Lines and JSON"),
+        ("a.csv", b"prompt,chosen,rejected", "has no rows"),
+        ("a.csv", b"prompt,chosen,rejected\na,b, and c,d", "line 2: has 4 cell.* under 3 column.* needs quotes"),
+        ("a.csv", b'prompt,chosen,rejected\na,b,c\na,"b,c\na,b,c', "line 3: a quoted cell does not end"),
+        ("a.csv", b"prompt,chosen,rejected,Chosen\na,b,c,d", "the column 'chosen' is there twice"),
+        ("a.csv", b"prompt,chosen,rejected\n[{'role': 'user'} {}],b,c", "begins like a list of messages"),
+        ("a.csv", b"frage;gut;schlecht\na;b;c", "The row has 'frage', 'gut', 'schlecht'; data.columns.chosen"),
+        ("a.xlsx", b"PK\x03\x04", "a spreadsheet"),
+        ("a.parquet", b"PAR1 and no more", "cannot be read"),
+        ("a.json", json.dumps([{"a": "z" * (9 << 20)}]).encode(), "line 1: is larger than the limit"),
+        ("a.csv", b"prompt,chosen,rejected\n" + b"z" * (5 << 20), "line 2: is larger than the limit"),
     ],
-    ids=range(8),
+    ids=range(17),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -147,7 +137,7 @@ def test_long_rows_are_dropped_cut_or_refused_and_always_counted(tmp_path, capsy
     assert "2 dropped as over policy.max_total_sequence_length (40); the first: " in capsys.readouterr().out
     assert max(load(path, 40, on_long_row="truncate").train[1].sequence_lengths) == 40
     assert "2 of 3 rows kept\n  1 cut to 40 tokens" in capsys.readouterr().out
-    with pytest.raises(InputError, match=r"line 2: has \d+ tokens"):
+    with pytest.raises(InputError, match=r"line 2: has more tokens"):
         load(path, 40, on_long_row="error")
     with pytest.raises(InputError, match="none of its 3 rows is left"):
         load(path, 5)
@@ -158,13 +148,15 @@ def test_rows_that_teach_nothing_are_kept_but_counted(tmp_path, capsys):
     assert len(load(write_jsonl(tmp_path / "a.jsonl", rows)).train) == 3
     printed = capsys.readouterr().out
     assert "1 with identical replies" in printed
-    assert "2 with an empty prompt or reply" in printed
+    assert "1 with an empty prompt" in printed
+    assert "1 with an empty reply" in printed
 
 
-def test_validation_is_the_users_or_none_and_shares_no_prompt(tmp_path):
+def test_validation_is_the_users_or_none_and_shares_no_prompt(tmp_path, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", [ROW | {"prompt": str(n // 2)} for n in range(20)])
-    assert load(path).validation == []
+    assert not load(path).validation
     assert len(load(path, validation={"data_path": path}).validation) == 20
+    assert "20 with a prompt that is in the training data too" in capsys.readouterr().out
     for dataset, sizes in ((load(path, validation_fraction=0.2), (16, 4)), (load(None), (96, 32))):
         assert (len(dataset.train), len(dataset.validation)) == sizes
         assert not {tuple(g.prompt) for g in dataset.train} & {tuple(g.prompt) for g in dataset.validation}

@@ -97,7 +97,7 @@ def test_changing_one_reply_leaves_the_others_logprobs_alone(tiny_model, family)
     scorer, _ = build_scorer(load_model(tiny_model(family)), 64)
     first, *others = random_pairs(4)[::-1]
     changed = Group(first.prompt, [[VOCABULARY - token for token in first.continuations[0]], first.continuations[1]])
-    before, after = (scorer(build_pack([group, *others], scorer.shares_prompts)) for group in (first, changed))
+    before, after = (scorer(build_pack([group, *others], scorer.shares_prompts)).logprobs for group in (first, changed))
     length = len(first.continuations[0])
     assert torch.equal(before[length:], after[length:])
     assert not torch.equal(before[:length], after[:length])

@@ -1,4 +1,4 @@
-"""DPO the plain way: stock transformers, one sequence at a time, with none of our model or loss code."""
+"""DPO and SFT the plain way: stock transformers, one sequence at a time, with none of our model or loss code."""
 
 import torch
 import torch.nn.functional as F
@@ -47,3 +47,18 @@ def assert_gradients_close(got, want, tolerance=1e-4):
     floor = 1e-2 * max(gradient.norm() for gradient in want.values())
     for name, gradient in want.items():
         assert (got[name] - gradient).norm() <= tolerance * max(gradient.norm(), floor), name
+
+
+def stock_sft_loss(model, tokenizer, conversations):
+    """transformers' own loss, with labels on what the template adds for each assistant turn."""
+    labelled = []
+    for messages in conversations:
+        ids = tokenizer.apply_chat_template(messages).input_ids
+        labels = [-100] * len(ids)
+        for n in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
+            start = len(tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True).input_ids)
+            end = len(tokenizer.apply_chat_template(messages[: n + 1]).input_ids)
+            labels[start:end] = ids[start:end]
+        labelled.append((torch.tensor([ids]), torch.tensor([labels])))
+    count = sum((labels >= 0).sum() for _, labels in labelled)
+    return sum(model(ids, labels=labels, num_items_in_batch=count, use_cache=False).loss for ids, labels in labelled)

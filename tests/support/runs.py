@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from pathlib import Path
 
 from nemo_rl_lite.cluster.policy import Policy
 from nemo_rl_lite.config.schema import DPOConfig, DPOSection, PolicyConfig
@@ -41,11 +42,23 @@ def local_config(folder, output_dir, *, dpo=(), policy=(), data=(), **sections):
     return DPOConfig(output_dir=str(output_dir), dpo=dpo, policy=policy, data=dict(data), **sections)
 
 
-def read_metrics(folder):
+def grpo_config(folder, output_dir, *overrides):
+    """A random model earns rewards that differ, and finishes some completions."""
+    rewards = Path(__file__).with_name("user_functions.py")
+    settings = [f"policy.model_name='{folder}'", f"output_dir='{output_dir}'", f"grpo.rewards=['{rewards}:vowels']"]
+    settings += ["cluster.launcher=local", "cluster.gpus_per_node=0", "logger.wandb_enabled=false", "precision=float32"]
+    settings += ["grpo.max_num_steps=2", "grpo.num_prompts_per_step=3", "grpo.num_generations_per_prompt=4"]
+    settings += ["policy.generation.max_new_tokens=10", "policy.optimizer.kwargs.lr=3e-3"]
+    from nemo_rl_lite.cli import load_configs  # here, since tests/gpu runs without Hydra
+
+    return load_configs([*settings, *overrides], algorithm="grpo")[0]
+
+
+def read_metrics(folder, name="metrics.jsonl"):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    return [json.loads(line, parse_constant=refuse) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line, parse_constant=refuse) for line in (folder / name).read_text().splitlines()]
 
 
 def write_jsonl(path, rows):

@@ -56,6 +56,14 @@ FAMILIES = {
 }
 
 
+# vLLM's CPU attention takes no narrower head. With one key head, tensor-parallel ranks must share it.
+_WIDE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+_OTHERS = {"deep llama": ("llama", _WIDE | {"num_hidden_layers": 24})}
+_OTHERS |= {
+    f"wide {name}": (FAMILIES[name][0], FAMILIES[name][1] | _WIDE) for name in ("llama", "qwen2", "gpt2", "mixtral")
+}
+
+
 @functools.cache
 def _trained_backend(metaspace):
     backend = Tokenizer(models.BPE())
@@ -80,13 +88,16 @@ def tiny_tokenizer(template=CHATML, metaspace=False):
 
 
 def save_tiny_model(family, folder):
-    model_type, extras = FAMILIES[family]
+    model_type, extras = (FAMILIES | _OTHERS)[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**_SMALL, **extras}))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # norms start at 1 and biases at 0, where mistakes would not show
                 parameter += 0.2 * torch.randn_like(parameter)
+    model.generation_config.update(
+        do_sample=True, top_k=2, repetition_penalty=9.0, eos_token_id=list(range(2, 200))
+    )  # to be ignored
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
 

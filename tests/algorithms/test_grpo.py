@@ -1,0 +1,270 @@
+"""Whole runs, in process, on the transformers sampler."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_rl_lite.algorithms.grpo import run_grpo, start_grpo
+from nemo_rl_lite.algorithms.rollouts import as_group
+from nemo_rl_lite.errors import InputError, RunError
+from nemo_rl_lite.generation.engine import Completion
+from nemo_rl_lite.generation.transformers_engine import TransformersEngine
+from nemo_rl_lite.ops.sampling import PLAIN
+from nemo_rl_lite.policy.scorer import Scorer
+from tests.support.oracle import stock_logprobs, stock_model
+from tests.support.runs import grpo_config, read_metrics, write_jsonl
+from tests.support.sampling import take_step
+from tests.support.tiny import tiny_tokenizer
+
+FUNCTIONS = Path(__file__).parents[1] / "support/user_functions.py"
+
+
+@pytest.fixture
+def run(tiny_model, tmp_path):
+    def steps(*overrides, name="run", family="llama"):
+        quick = ["grpo.val_at_start=false", "data.validation_fraction=0.02"]
+        return read_metrics(run_grpo(grpo_config(tiny_model(family), tmp_path / name, *quick, *overrides)))
+
+    return steps
+
+
+def column(records, name):
+    return [record[f"train/{name}"] for record in records]
+
+
+@pytest.mark.parametrize("overrides", [[], ["precision=bfloat16"], ["grpo.async_grpo.enabled=true"]], ids=str)
+def test_the_reward_rises(run, overrides):
+    rewards = column(
+        run(
+            "grpo.max_num_steps=20", "grpo.num_generations_per_prompt=8", "policy.optimizer.kwargs.lr=1e-2", *overrides
+        ),
+        "reward",
+    )
+    assert sum(rewards[-3:]) > 3 * sum(rewards[:3])
+
+
+def test_metrics_and_samples_have_their_names(run, tmp_path):
+    first, last = run(
+        f"grpo.rewards=[math,'{FUNCTIONS}:vowels']", "grpo.reward_weights=[1,2]", "grpo.num_logged_samples=5"
+    )
+    names = ["loss", "grad_norm", "lr", "num_valid_samples", "reward", "reward/math", "reward/vowels", "kl_penalty"]
+    names += ["approx_entropy", "truncation_rate", "zero_variance_groups", "token_mult_prob_error", "gen_kl_error"]
+    names += ["policy_kl_error", "js_divergence_error", "sampling_importance_ratio", "refit_logprob_max_abs_error"]
+    assert {"timing/train/refit", *(f"train/{name}" for name in names)} <= first.keys()
+    assert first["train/reward"] == pytest.approx(first["train/reward/math"] + 2 * first["train/reward/vowels"])
+    assert (first["train/kl_penalty"], first["train/refit_mismatched_tensors"], first["train/num_valid_samples"]) == (
+        0,
+        0,
+        12,
+    )
+    manual = (Path(__file__).parents[2] / "docs/grpo.md").read_text()
+    assert [
+        name
+        for name in last
+        if name.startswith(("train/", "timing/")) and "reward/" not in name and f"`{name}`" not in manual
+    ] == []
+    samples = read_metrics(tmp_path / "run", "samples.jsonl")
+    assert [(sample["step"], sample["weight_version"]) for sample in samples] == [(1, 0)] * 5 + [(2, 1)] * 5
+    assert all(s["rewards"]["vowels"] == sum(letter in "aeiou" for letter in s["completion"]) / 3 for s in samples)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_the_same_seed_gives_the_same_bits(run, tmp_path, asynchronous):
+    settings = [f"grpo.async_grpo.enabled={asynchronous}", "grpo.max_num_steps=3"]
+    for name, seed in zip("abc", (1, 1, 2), strict=True):
+        torch.manual_seed(ord(name))
+        records = run(*settings, f"grpo.seed={seed}", "data.shuffle=false", name=name)
+    a, b, c = ((tmp_path / name / "model/model.safetensors").read_bytes() for name in "abc")
+    assert a == b != c
+    assert column(records, "weight_version_lag") == ([0, 1, 1] if asynchronous else [0, 0, 0])
+    assert [error > 1.01 for error in column(records, "token_mult_prob_error")] == [False, asynchronous, asynchronous]
+
+
+def test_asynchronous_runs_are_importance_corrected(run):
+    settings = ["grpo.async_grpo.enabled=true", "loss_fn.reference_policy_kl_penalty=0"]
+    whole, halved = (
+        run(*settings, f"loss_fn.truncated_importance_sampling_ratio={r}", name=str(r))[0] for r in (2, 0.5)
+    )
+    assert halved["train/grad_norm"] == pytest.approx(whole["train/grad_norm"] / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(("kl", "updates", "forwards"), [(0, 1, 1), (0.1, 1, 2), (0.1, 3, 4)])
+def test_no_forward_pass_runs_whose_result_is_known_and_a_prompt_is_computed_once(
+    tiny_model, tmp_path, monkeypatch, kl, updates, forwards
+):
+    settings = [f"loss_fn.reference_policy_kl_penalty={kl}", f"grpo.updates_per_rollout={updates}"]
+    with start_grpo(grpo_config(tiny_model("llama"), tmp_path, *settings)) as grpo:
+        packs, forward, sampled = [], Scorer.forward, []
+        monkeypatch.setattr(
+            Scorer, "forward", lambda self, pack, *rest: packs.append(pack) or forward(self, pack, *rest)
+        )
+        grpo.sampler._engines.worker.model.register_forward_pre_hook(lambda _, inputs: sampled.append(inputs[0].shape))
+        assert (take_step(grpo)["train/clip_fraction"] > 0) == (updates > 1)
+    assert len(packs) == forwards
+    assert sum(segment.prompt is None for segment in packs[0].segments) == sampled[0][0] == 3
+    assert {shape[1] for shape in sampled[1:]} == {1}
+
+
+@pytest.mark.parametrize("recipe", ["grpo", "dr_grpo", "dapo", "gspo"])
+def test_each_recipe_trains(run, recipe):
+    assert all(
+        norm > 0
+        for norm in column(run(f"recipe={recipe}", "policy.generation.stop_strings=[a,e,i,o,u,s,t]"), "grad_norm")
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral", "mixtral", "bamba"])
+def test_other_families_sample_what_the_trainer_scores(run, tmp_path, family):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Hello there " * n} for n in range(1, 8)])
+    records = run(f"data.train.data_path={path}", family=family)
+    assert max(column(records, "token_mult_prob_error")) < 1.0002
+
+
+def test_dynamic_sampling_fills_the_batch_with_groups_that_vary(run):
+    settings = [f"grpo.rewards=['{FUNCTIONS}:only_even_rows']", "grpo.num_prompts_per_step=6", "grpo.max_num_steps=1"]
+    (plain,), (dynamic,) = (run(*settings, f"grpo.use_dynamic_sampling={on}", name=str(on)) for on in (False, True))
+    assert plain["train/num_valid_samples"] == dynamic["train/num_valid_samples"] == 24
+    assert plain["train/zero_variance_groups"] > 0
+    assert dynamic["train/grad_norm"] > plain["train/grad_norm"]
+
+
+def test_overlong_filtering_trains_only_on_what_finished(run):
+    (record, _) = run("grpo.overlong_filtering=true", "policy.generation.stop_strings=[a,e,i,o,u,s,t]")
+    assert 0 < record["train/truncation_rate"] < 1
+    assert record["train/num_valid_samples"] == round(12 * (1 - record["train/truncation_rate"]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_equal_rewards_change_nothing(run, tiny_model, tmp_path, capsys, dynamic):
+    records = run(f"grpo.rewards=['{FUNCTIONS}:constant']", f"grpo.use_dynamic_sampling={dynamic}")
+    assert column(records, "zero_variance_groups") == [1, 1]
+    assert ("Step 2 made no update" in capsys.readouterr().out) == dynamic
+    assert torch.equal(
+        *(stock_model(folder).lm_head.weight for folder in (tmp_path / "run/model", tiny_model("llama")))
+    )
+
+
+def test_only_the_models_own_sampled_ids_are_scored_over_several_turns(tiny_model, tmp_path):
+    settings = [
+        f"grpo.environment='{FUNCTIONS}:echo'",
+        "grpo.max_rollout_turns=3",
+        "policy.generation.max_new_tokens=60",
+    ]
+    tokenizer, model = tiny_tokenizer(), stock_model(tiny_model("llama"))
+    with start_grpo(
+        grpo_config(tiny_model("llama"), tmp_path, *settings, "policy.generation.stop_strings=[a,e,i,o,u,s,t]")
+    ) as grpo:
+        (episodes,) = grpo.rollouts.collect((1,), grpo.rollouts.job.dataset.train[:1], 8, PLAIN)
+        metrics = take_step(grpo)
+    assert metrics["train/avg_turns_per_sample"] > 2
+    assert metrics["train/token_mult_prob_error"] < 1.0002
+    assert as_group(episodes, [0] * 8).continuations == [episode.tokens for episode in episodes]
+    assert any(tokenizer.encode(tokenizer.decode(e.tokens), add_special_tokens=False) != e.tokens for e in episodes)
+    for episode in episodes:
+        assert episode.logprobs == pytest.approx(
+            stock_logprobs(model, episode.prompt.ids, episode.tokens)[episode.sampled].tolist(), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("ending", [[2], []], ids=["closed by the model", "cut at a stop string"])
+def test_the_tool_example_gives_the_templates_tokens(tiny_model, tmp_path, monkeypatch, ending):
+    tokenizer, seen = tiny_tokenizer(), []
+
+    def scripted(self, requests, sampling, use_cache):
+        seen.extend(request.prompt for request in requests)
+        replies = ["12" if "Result: 12<" in tokenizer.decode(request.prompt) else "calc(3 * 4)" for request in requests]
+        tokens = [tokenizer.encode(reply, add_special_tokens=False) + ending for reply in replies]
+        return [Completion(ids, [-1.0] * len(ids), False, self.version) for ids in tokens]
+
+    monkeypatch.setattr(TransformersEngine, "generate", scripted)
+    monkeypatch.chdir(tmp_path)
+    settings = ["cluster.launcher=local", "logger.wandb_enabled=false", "output_dir=run", "grpo.max_num_steps=1"]
+    monkeypatch.setattr(sys, "argv", ["", f"policy.model_name={tiny_model('llama')}", *settings])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/run_tool_use.py"), run_name="__main__")
+    sample = read_metrics(tmp_path / "run", "samples.jsonl")[0]
+    assert [*(turn["content"] for turn in sample["prompt"][-2:]), sample["completion"]] == [
+        "calc(3 * 4)",
+        "Result: 12",
+        "12",
+    ]
+    assert tokenizer.apply_chat_template(sample["prompt"], add_generation_prompt=True).input_ids in seen
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fault", "advice"),
+    [
+        (
+            ["policy.generation.vllm_cfg.precision=bfloat16"],
+            None,
+            "dtype. Try policy.generation.vllm_cfg.precision=float32\n",
+        ),
+        (
+            ["precision=bfloat16-mixed", "policy.generation.vllm_cfg.precision=float32"],
+            None,
+            "dtype. Try policy.precision=float32\n",
+        ),
+        (
+            ["grpo.async_grpo.enabled=true", "grpo.max_num_steps=3"],
+            None,
+            "weights. Try a lower policy.optimizer.kwargs.lr or",
+        ),
+        ([], "another activation", "remainder. Try policy.generation.backend=vllm"),
+    ],
+    ids=["sampler's dtype", "trainer's dtype", "lag", "different computation"],
+)
+def test_a_high_error_is_given_its_cause_once_and_the_run_is_not_disturbed(
+    run, monkeypatch, capsys, overrides, fault, advice
+):
+    if fault:
+        load = TransformersEngine.load
+        monkeypatch.setattr(
+            TransformersEngine,
+            "load",
+            lambda e, c: load(e, c) or setattr(e.model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
+        )
+    explained, quiet = (
+        run(*overrides, f"grpo.logprob_error_threshold={limit}", name=str(limit)) for limit in (1.001, 99)
+    )
+    printed = capsys.readouterr().out
+    assert printed.count("Warning") == printed.count(f"The main cause is {advice}") == 1
+    assert column(explained, "grad_norm") == column(quiet, "grad_norm")
+
+
+def test_a_mismatch_is_on_record_before_it_stops_the_run(run, tmp_path, monkeypatch):
+    load = TransformersEngine.load_bucket
+    monkeypatch.setattr(TransformersEngine, "load_bucket", lambda e, bucket: e.version == 1 or load(e, bucket))
+    with pytest.raises(RunError, match=r"in 20 tensor\(s\): model.embed_tokens.weight, "):
+        run()
+    assert column(read_metrics(tmp_path / "run"), "refit_mismatched_tensors") == [0, 20]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["policy.generation.backend=vllm"], "needs a process of its own"),
+        (["policy.generation.cpu_replicas=2"], "one colocated sampler"),
+        (["policy.generation.vllm_cfg.tensor_parallel_size=2"], "the backend is transformers"),
+        (["policy.train_global_batch_size=5"], "^policy.train_global_batch_size: .* whole rollout of 12"),
+        (["grpo.num_generations_per_prompt=1"], "greater than or equal to 2"),
+        (["grpo.reward_weights=[1,2]"], "2 entries for 1 reward"),
+        (["grpo.max_rollout_turns=2"], "set both or neither"),
+        (["grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=false"], "older weights"),
+        (["policy.generation.temperature=0"], "policy.generation.temperature: should be"),
+        (["recipe=ppo"], "should be one of dapo, dr_grpo, grpo, gspo"),
+        (["grpo.rewards=[math]", "data.train.data_path=rows.jsonl"], "line 1: the math reward finds no number"),
+        (
+            ["grpo.rewards=[math]", "data.train.data_path=rows.jsonl", "data.columns.answer=gold"],
+            "line 1: field 'answer'",
+        ),
+    ],
+)
+def test_bad_input_is_refused(run, tmp_path, monkeypatch, overrides, message):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "rows.jsonl", [{"question": f"Capital {n}?", "answer": "Paris"} for n in range(3)])
+    with pytest.raises(InputError, match=message):
+        run(*overrides)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,107 @@
+"""Both backends as real Ray actors, refitted from two policy workers. Each starts once, and serves all its tests."""
+
+import functools
+import random
+
+import pytest
+import torch
+
+from nemo_rl_lite.algorithms.grpo import start_grpo
+from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.generation.engine import Request
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from tests.support.oracle import stock_logprobs, stock_model
+from tests.support.runs import grpo_config
+from tests.support.sampling import ON_RAY, in_engines, take_step, vllm_transfer
+from tests.support.tiny import tiny_tokenizer
+
+PROMPT = list(range(3, 80))  # over two of vLLM's cache blocks
+STOP = "e"
+
+
+@pytest.fixture(scope="module", params=[pytest.param("vllm", marks=pytest.mark.vllm), "transformers"])
+def grpo(request, tiny_model, tmp_path_factory):
+    settings = [f"policy.generation.backend={request.param}", f"policy.generation.stop_strings=[{STOP}]"]
+    settings += ["cluster.cpu_workers_per_node=2", "policy.generation.refit_bucket_mib=0.02"]
+    settings += [f"policy.generation.cpu_replicas={1 if request.param == 'vllm' else 2}"]
+    with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path_factory.mktemp("run"), *ON_RAY, *settings)) as grpo:
+        yield grpo
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0.6), Sampling(1.5), Sampling(0.9, 0.8), Sampling(1.2, 0.9, 20)], ids=str
+)
+def test_the_sampler_agrees_with_the_trainer_across_refits(grpo, sampling, capsys):
+    grpo.sampling = sampling
+    for _ in range(3):
+        metrics = take_step(grpo)
+        assert metrics["train/grad_norm"] > 0
+        assert 1 <= metrics["train/token_mult_prob_error"] < 1.0002
+        assert metrics["train/sampling_importance_ratio"] == pytest.approx(1, abs=2e-4)
+        assert metrics["train/filtered_token_misses"] == metrics["train/weight_version_lag"] == 0
+    assert metrics["train/kl_penalty"] > 1e-3  # so the weights have moved, far more than the error
+    assert "Warning" not in capsys.readouterr().out
+
+
+def test_logprobs_are_those_of_the_exported_model_whatever_its_generation_config(grpo, tmp_path):
+    grpo.sampler.generate([Request(PROMPT, 0, 1)], PLAIN)  # fills the cache
+    take_step(grpo)
+    grpo.policy.export(tmp_path)
+    model, requests = stock_model(tmp_path), [Request(PROMPT[: 77 - seed % 5], seed, 12) for seed in range(30)]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generation_config.top_k == 2
+    completions = grpo.sampler.generate(requests, PLAIN)
+    for request, completion in zip(requests, completions, strict=True):
+        assert completion.logprobs == pytest.approx(
+            stock_logprobs(model, request.prompt, completion.tokens).tolist(), abs=1e-4
+        )
+        texts = [tiny_tokenizer().decode(ids) for ids in (completion.tokens[:-1], completion.tokens)]
+        assert STOP not in texts[0]
+        assert completion.truncated == (STOP not in texts[1] and completion.tokens[-1] != 2)
+        assert len(completion.tokens) == 12 or not completion.truncated
+    assert {completion.truncated for completion in completions} == {False, True}
+
+
+def test_tokens_come_as_often_as_their_logprobs_say(grpo):
+    completions = grpo.sampler.generate([Request([5, 6], seed, 1) for seed in range(1500)], Sampling(2.0, top_k=4))
+    chances = {completion.tokens[0]: torch.tensor(completion.logprobs[0]).exp().item() for completion in completions}
+    assert (len(chances), sum(chances.values())) == (4, pytest.approx(1, abs=1e-4))
+    for token, chance in chances.items():
+        assert sum(completion.tokens == [token] for completion in completions) / 1500 == pytest.approx(chance, abs=0.05)
+
+
+def test_a_request_depends_on_its_seed_and_not_on_its_batch_or_replica(grpo):
+    requests = [Request(PROMPT[: 5 + seed % 3], seed, 8) for seed in range(12)]
+    first = dict(zip(range(12), grpo.sampler.generate(requests, Sampling(2.0)), strict=True))
+    assert len({tuple(completion.tokens) for completion in first.values()}) >= 11
+    for some in (random.Random(0).sample(requests, 7), requests[-1:]):
+        again = grpo.sampler.generate(some, Sampling(2.0))
+        assert [completion.tokens for completion in again] == [first[request.seed].tokens for request in some]
+
+
+@pytest.mark.parametrize("skipped", ["model.layers.1.self_attn.k_proj.weight", "model.embed_tokens.weight"])
+def test_a_skipped_tensor_stops_the_run_and_is_named(grpo, skipped):
+    def transport(engine):
+        return (vllm_transfer(engine) if hasattr(engine, "llm") else engine).transport
+
+    def plant(engine):
+        receive = transport(engine).receive
+        transport(engine).receive = lambda bucket: {n: t for n, t in receive(bucket).items() if n != skipped}
+
+    in_engines(grpo, plant)
+    with pytest.raises(RunError, match=rf"in 1 tensor\(s\): {skipped}"):
+        take_step(grpo)
+    in_engines(grpo, lambda engine: delattr(transport(engine), "receive"))
+    assert grpo.sampler.refit(take_step.steps[grpo]) == []
+
+
+def test_a_stale_cache_is_blamed_on_the_weights(grpo, capsys):
+    if grpo.sampler.backend != "vllm":
+        pytest.skip("only vLLM keeps a cache between calls")
+    grpo.sampling = PLAIN
+    in_engines(grpo, lambda engine: setattr(engine.llm, "reset_prefix_cache", functools.partial(bool, 1)))
+    errors = [take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)]
+    in_engines(grpo, lambda engine: delattr(engine.llm, "reset_prefix_cache"))
+    printed = capsys.readouterr().out
+    assert errors[0] < 1.0002 < 1.01 < errors[1]
+    assert "The main cause is weights. Try policy.generation.vllm_cfg.enable_prefix_caching=false" in printed

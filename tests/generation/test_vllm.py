@@ -1,0 +1,40 @@
+"""What needs a vLLM engine of its own."""
+
+import pytest
+
+from nemo_rl_lite.algorithms.grpo import start_grpo
+from nemo_rl_lite.errors import InputError
+from tests.support.runs import grpo_config
+from tests.support.sampling import ON_RAY, take_step
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.mark.parametrize(
+    ("family", "width"),
+    [("qwen2", 2), ("gpt2", 1), ("mixtral", 1)],
+    ids=["tensor parallel, untied and with biases", "transposed weights", "experts that transformers fuses"],
+)
+def test_other_layouts_are_refitted(tiny_model, tmp_path, family, width):
+    settings = ["policy.generation.backend=vllm", f"policy.generation.vllm_cfg.tensor_parallel_size={width}"]
+    with start_grpo(grpo_config(tiny_model(f"wide {family}"), tmp_path, *ON_RAY, *settings)) as grpo:
+        steps = [take_step(grpo) for _ in range(3)]
+    assert max(metrics["train/token_mult_prob_error"] for metrics in steps) < 1.0002
+    assert steps[-1]["train/kl_penalty"] > 1e-3
+
+
+def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_model, tmp_path, capsys):
+    settings = ["policy.generation.vllm_cfg.precision=bfloat16", "cluster.cpu_workers_per_node=2"]
+    with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *settings)) as grpo:
+        assert all(1.001 < take_step(grpo)["train/token_mult_prob_error"] < 1.2 for _ in range(2))
+    printed = capsys.readouterr().out
+    assert "Sampler: vllm, since it is installed" in printed
+    assert printed.count("The main cause is dtype. Try policy.generation.vllm_cfg.precision=float32\n") == 1
+
+
+def test_what_vllm_refuses_is_one_message(tiny_model, tmp_path):
+    config = grpo_config(
+        tiny_model("wide llama"), tmp_path, *ON_RAY, "policy.generation.vllm_cfg.tensor_parallel_size=3"
+    )
+    with pytest.raises(InputError, match=r"^vLLM cannot start: .*divisible"), start_grpo(config):
+        pass

@@ -1,0 +1,59 @@
+import json
+import os
+import re
+
+import pytest
+
+from nemo_rl_lite.config.grpo import GRPOSection
+from nemo_rl_lite.rewards import builtin
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer"),
+    [
+        ("The total is 1,234 dollars.", "1234"),
+        ("1000", "1,000"),
+        ("It is $1,234.50", "1234.5"),
+        ("18", "$18"),
+        ("so -5 degrees", "-5"),
+        ("\N{MINUS SIGN}5", "-5"),
+        ("a loss of -$5", "-5"),
+        ("+5", "5"),
+        ("12cm", "12"),
+        ("5", "5 km"),
+        ("**18** eggs. Hope that helps!", "3 * 6 = <<3*6=18>>18 eggs in 2 days\n#### 18"),
+        ("The answer is 72. I checked it 2 times.", "72"),
+        ("Answer: 72\nNow 3 more things", "72"),
+        ("Answer: we add 3 and 4.\nSo it is 7", "7"),
+        ("#### 1. Step one\nthe result is 8", "8"),
+        ("<think>3</think><answer>4</answer> 5", "4"),
+        ("\\boxed{\\frac{1}{2}} of 7", "0.5"),
+        ("\\boxed{x+1}", "1+x"),
+    ],
+)
+def test_right_answers_score_one(completion, answer):
+    assert builtin.math(completion, answer) == 1
+    assert builtin.math(completion, "987") == 0
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer"), [("5", "-5"), ("", "0"), ("1,234", "234"), ("4 or 5", "4"), ("2", "2x")]
+)
+def test_wrong_answers_score_zero(completion, answer):
+    assert builtin.math(completion, answer) == 0
+
+
+def test_exact_match_and_format():
+    assert [builtin.exact_match(text, "Paris") for text in (" Paris\n", "paris", "Paris.")] == [1, 0, 0]
+    pattern = re.compile(GRPOSection().format_pattern, re.DOTALL)
+    texts = "<think>a\nb</think>\n<answer>4</answer>", "<answer>4</answer>", "<think>a</think><answer>4</answer> more"
+    assert [builtin.has_format(pattern, text) for text in texts] == [1, 0, 0]
+
+
+@pytest.mark.skipif("GSM8K_SOLUTIONS" not in os.environ, reason="GSM8K_SOLUTIONS names GSM8K's model solutions")
+def test_the_math_reward_agrees_with_gsm8ks_own_flags():
+    with open(os.environ["GSM8K_SOLUTIONS"]) as file:
+        solutions = [(v, row["ground_truth"]) for row in map(json.loads, file) for v in row.values() if type(v) is dict]
+    agreed = sum(builtin.math(one["solution"], truth) == one["is_correct"] for one, truth in solutions)
+    print(f"{agreed} of {len(solutions)}")
+    assert agreed >= 0.99 * len(solutions)

@@ -1,0 +1,89 @@
+import time
+
+import pytest
+
+from nemo_rl_lite.config.grpo import GRPOSection
+from nemo_rl_lite.data.records import Prompt
+from nemo_rl_lite.errors import InputError, RunError
+from nemo_rl_lite.rewards.weighted import Score, WeightedRewards
+
+MESSAGES = [{"role": "user", "content": "2 + 2?"}]
+PROMPT = Prompt([1], MESSAGES, None, {"level": 3}, "4", "a.jsonl, line 7")
+
+
+@pytest.fixture
+def score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(body, *completions, head="def f(prompt, completion, row):", **settings):
+        (tmp_path / "mine.py").write_text(f"import asyncio, numpy, time\n{head}\n    {body}\n")
+        rewards = WeightedRewards(GRPOSection(**{"rewards": ["mine.py:f"]} | settings))
+        return rewards.score([(PROMPT, MESSAGES, completion) for completion in completions or ["4"]])
+
+    return run
+
+
+def test_rewards_are_weighted_kept_apart_and_given_copies(score):
+    body = "return row.pop('level') + len(prompt.pop()['content'] + completion)"
+    assert score(body, "4", "55", rewards=["math", "mine.py:f", "format"], reward_weights=[2, -0.5, 1]) == [
+        Score(-3, {"math": 1, "f": 10, "format": 0}, 0),
+        Score(-5.5, {"math": 0, "f": 11, "format": 0}, 0),
+    ]
+
+
+@pytest.mark.parametrize("value", ["True", "1", "numpy.float32(1)", "numpy.bool_(1)"])
+def test_any_kind_of_number_will_do(score, value):
+    assert score(f"return {value}") == [Score(1.0, {"f": 1.0}, 0)]
+
+
+def test_async_rewards_run_together_each_under_the_limit(score):
+    started = time.monotonic()
+    body, head = "await asyncio.sleep(float(completion)); return 1", "async def f(prompt, completion, row):"
+    scores = score(body, *["0.2"] * 50, "99", head=head, reward_timeout_seconds=2)
+    assert [(one.total, one.timeouts) for one in scores] == [(1, 0)] * 50 + [(0, 1)]
+    assert time.monotonic() - started < 8
+
+
+@pytest.mark.parametrize(
+    "body", ["time.sleep(99)", "while True: pass", "try: time.sleep(99)\n    except: time.sleep(99)"]
+)
+def test_a_reward_that_hangs_scores_zero_and_is_counted(score, body):
+    assert score(body, reward_timeout_seconds=0.1) == [Score(0, {"f": 0}, 1)]
+
+
+def test_a_tower_of_powers_does_not_hang_the_math_reward(score):
+    assert score("pass", "\\boxed{9^{9^{9^{9}}}}", rewards=["math"], reward_timeout_seconds=2)[0].total == 0
+
+
+@pytest.mark.parametrize("head", ["def f(a, b, c):", "async def f(a, b, c):"])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return c['none']", "failed on a.jsonl, line 7: KeyError at line 3: 'none'"),
+        ("raise TimeoutError('own')", "failed on a.jsonl, line 7: TimeoutError at line 3: own"),
+        ("return float('nan')", "gave nan on a.jsonl, line 7"),
+        ("return None", "gave None on a.jsonl, line 7"),
+        ("return '1'", "gave '1' on a.jsonl, line 7"),
+    ],
+)
+def test_a_failure_names_the_function_and_the_row(score, head, body, message):
+    with pytest.raises(RunError, match=f"mine.py:f {message}"):
+        score(body, head=head)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rewards": ["maths"]}, "not one of math, exact_match, format"),
+        ({"rewards": ["none.py:f"]}, "no such file"),
+        ({"rewards": ["mine.py:g"]}, "has no function 'g'; it has f$"),
+        ({"rewards": ["mine:f"]}, "expected file.py:function"),
+        ({"rewards": ["math", "math"]}, "two are named math"),
+        ({"format_pattern": "("}, "not a regular expression"),
+        ({"head": "def f(completions):"}, r"should take \(prompt, completion, row\)"),
+        ({"head": "def f(:"}, "cannot be imported: SyntaxError"),
+    ],
+)
+def test_a_bad_reward_is_refused_before_any_call(score, settings, message):
+    with pytest.raises(InputError, match=message):
+        score("return 1", **settings)

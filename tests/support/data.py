@@ -1,0 +1,32 @@
+"""Short ways to write rows and to read them through our own reader."""
+
+from nemo_rl_lite.config.data import DataConfig
+from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.dataset import load_dataset
+from nemo_rl_lite.data.records import Recipe
+from tests.support.tiny import tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def load(path, max_length=200, algorithm="dpo", tokenizer=TOKENIZER, last_turn_only=False, **settings):
+    config = DataConfig(**{"train": {"data_path": path and (path if isinstance(path, list) else str(path))}} | settings)
+    return load_dataset(
+        config, Recipe(algorithm, max_length, last_turn_only=last_turn_only), ChatEncoder(tokenizer, {}), seed=0
+    )
+
+
+def texts(group, tokenizer=TOKENIZER):
+    return [tokenizer.decode(ids) for ids in (group.prompt, *group.continuations)]
+
+
+def chatml(*turns):
+    return "".join(f"<|im_start|>{role}\n{content}<|im_end|>\n" for role, content in turns) + "<|im_start|>assistant\n"

@@ -1,0 +1,29 @@
+"""Drives a started GRPO by hand."""
+
+from collections import Counter
+
+ON_RAY = [
+    "cluster.launcher=ray",
+    "policy.generation.vllm_cfg.cpu_kv_cache_mib=64",
+    "policy.max_total_sequence_length=96",
+]
+
+
+def take_step(grpo):
+    """On the same rows each time."""
+    take_step.steps[grpo] += 1
+    grpo.rollouts.job.folder.path.mkdir(exist_ok=True)
+    metrics, _ = grpo.step(take_step.steps[grpo], list(grpo.rollouts.job.dataset.train[:3]), None, 3e-3)
+    grpo.check(take_step.steps[grpo], metrics)
+    return metrics
+
+
+take_step.steps = Counter()
+
+
+def in_engines(grpo, function):
+    return grpo.sampler._engines.call("__ray_call__", function)
+
+
+def vllm_transfer(engine):
+    return engine.llm.collective_rpc(lambda worker: worker.weight_transfer_engine)[0]
