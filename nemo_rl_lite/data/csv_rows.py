@@ -13,7 +13,9 @@ from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.terminal import say
 
 HEADER_LINES = 20  # the header is looked for among this many
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|from|content|value|rank|completion)["']\s*:""", re.IGNORECASE)
+_OPENING = re.compile(r"""(\[\s*)?\{\s*["']""")
+_KEY = re.compile(r"""["']\s*(role|from|rank|content|value|completion)\s*["']\s*:""", re.IGNORECASE)
+_KEYS_OF_MESSAGES = {"role", "content"}, {"from", "value"}, {"rank", "completion"}
 
 
 def _find_header(lines: list[str], separators: str, known: Collection[str]) -> tuple[int, str]:
@@ -28,8 +30,9 @@ def _find_header(lines: list[str], separators: str, known: Collection[str]) -> t
 
 
 def _cell_value(cell: str) -> Any:
-    """A cell can hold a list of messages, as JSON or as the Python that pandas writes."""
-    if not _MESSAGES.match(cell):
+    """A cell can hold messages, as JSON or as the Python that pandas writes. Other JSON stays text."""
+    keys = {key.lower() for key in _KEY.findall(cell)} if _OPENING.match(cell) else set()
+    if not any(pair <= keys for pair in _KEYS_OF_MESSAGES):
         return cell
     if not isinstance(value := parse_json(cell), BadRow):
         return value

@@ -154,6 +154,8 @@ def read_example(row: Any, shape: Shape | None, system_prompt: str | None) -> Ex
             f"{describe_fields(row)}; data.columns says which is which, as in data.columns.prompt=NAME"
         )
     fields = _Fields(row, shape)
+    for ours in shape.absent:
+        fields.need(ours, "it, since it was named")
     if shape.kind == "plain text":
         return Text("", [read_text_field(fields.need("text", "text"), shape.columns["text"])])
     if shape.kind == "conversations":

@@ -54,6 +54,7 @@ class Shape:
     kind: Kind
     columns: dict[str, str]  # our field: the file's
     sides_repeat_prompt: bool = False  # as the beginning of their text
+    absent: tuple[str, ...] = ()  # our fields whose column the user has named, and the first rows lack
 
     def __str__(self) -> str:
         names = [ours if ours == theirs else f"{theirs} as {ours}" for ours, theirs in self.columns.items()]
@@ -125,4 +126,6 @@ def detect_shape(sample: Sequence[Any], columns: Mapping[Any, str | None], algor
     if "answer" in chosen and chosen["answer"] == chosen.get("completion"):
         kind, chosen = "prompts", {ours: theirs for ours, theirs in chosen.items() if ours != "completion"}
     is_explicit_pair = kind == "pairs" and "prompt" in chosen
-    return Shape(kind, chosen, is_explicit_pair and bool(rows) and all(_repeats_prompt(row, chosen) for row in rows))
+    repeats = is_explicit_pair and bool(rows) and all(_repeats_prompt(row, chosen) for row in rows)
+    absent = [ours for ours, theirs in chosen.items() if ours in named and not {theirs, theirs.split(".")[0]} & present]
+    return Shape(kind, chosen, repeats, tuple(absent))

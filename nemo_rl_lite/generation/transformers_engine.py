@@ -57,6 +57,7 @@ class TransformersEngine:
         self.device = torch.device("cuda:0" if config.on_gpu else "cpu")
         self.model = load_model(config.model_name).eval().requires_grad_(False)
         self.model.set_attn_implementation(fastest_stock_attention(self.model))
+        self.model.config.output_router_logits = False
         for parameter in self.model.parameters():  # not buffers: RoPE's frequencies must stay fp32
             parameter.data = parameter.data.to(config.dtype)
         if needs_widening(self.device, config.dtype):

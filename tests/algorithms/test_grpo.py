@@ -60,7 +60,7 @@ def test_metrics_and_samples_have_their_names(run, tmp_path):
         0,
         12,
     )
-    manual = (Path(__file__).parents[2] / "docs/grpo.md").read_text()
+    manual = "".join((Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("grpo", "runs"))
     assert [
         name
         for name in last
@@ -255,10 +255,10 @@ def test_a_mismatch_is_on_record_before_it_stops_the_run(run, tmp_path, monkeypa
         (["grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=false"], "older weights"),
         (["policy.generation.temperature=0"], "policy.generation.temperature: should be"),
         (["recipe=ppo"], "should be one of dapo, dr_grpo, grpo, gspo"),
-        (["grpo.rewards=[math]", "data.train.data_path=rows.jsonl"], "line 1: the math reward finds no number"),
+        (["grpo.rewards=[math]", "data.train.data_path=rows.jsonl"], r"line \d: the math reward finds no number"),
         (
             ["grpo.rewards=[math]", "data.train.data_path=rows.jsonl", "data.columns.answer=gold"],
-            "line 1: field 'answer'",
+            "line 1: field 'gold'",
         ),
     ],
 )

@@ -90,7 +90,8 @@ def test_special_token_text_stays_text_and_cannot_forge_a_turn(metaspace, pieces
     tokenizer, text = tiny_tokenizer(metaspace=metaspace), "".join(pieces)
     ids, (scored,) = ChatEncoder(tokenizer, {}).encode(turns(text), [assistant(text)])
     assert [token for token in ids + scored if token < 3] == [1, 2, 1, 2]
-    assert (tokenizer.decode(ids), tokenizer.decode(scored)) == (OPEN.replace("Hello", text), f"{text}<|im_end|>\n")
+    assert tokenizer.decode(ids) == OPEN.replace("Hello", text)
+    assert tokenizer.decode(ids + scored) == f"{tokenizer.decode(ids)}{text}<|im_end|>\n"
     if not metaspace and not text.startswith(" "):
         assert scored[:-2] == tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 

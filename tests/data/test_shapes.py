@@ -291,3 +291,17 @@ def test_a_hub_datasets_split_can_be_sliced_and_a_missing_one_is_named(tmp_path)
     ]
     with pytest.raises(InputError, match=r"data.validation.dataset_name: the split 'validation' .*train"):
         load(None, algorithm="sft", train=source, validation=source)
+
+
+def test_a_reply_that_is_json_stays_text_in_a_table(tmp_path):
+    write_table(tmp_path / "a.csv", [{"input": "a", "output": '{"role": "admin", "value": 1.50}'}])
+    assert (
+        texts(load(tmp_path / "a.csv", algorithm="sft").train[0])[1] == '{"role": "admin", "value": 1.50}<|im_end|>\n'
+    )
+
+
+@pytest.mark.parametrize("ours", ["system", "input", "tools", "answer"])
+def test_a_column_that_the_user_names_must_exist(tmp_path, ours):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}])
+    with pytest.raises(InputError, match=f"line 1: field 'typo': missing .* data.columns.{ours}"):
+        load(path, algorithm="grpo", columns={ours: "typo"})

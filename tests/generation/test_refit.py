@@ -27,5 +27,5 @@ def test_a_refits_extra_memory_follows_the_bucket_and_not_the_model(tiny_model, 
         events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         return torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
 
-    assert peak_bytes(0.25) < 2 * 0.25 * 2**20
-    assert peak_bytes(99) > 6 * 0.25 * 2**20
+    assert peak_bytes(0.25) < 3 * 0.25 * 2**20  # a bucket, and the checksum's scratch space
+    assert peak_bytes(99) > 9 * 0.25 * 2**20
