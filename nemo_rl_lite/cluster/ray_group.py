@@ -44,5 +44,5 @@ class RayGroup(WorkerGroup):
                 return RunError(f"{self.role} worker {calls.index(call)} died: {str(death).strip().splitlines()[-1]}")
             except RayError:
                 continue
-        detail = error.traceback_str if isinstance(error, RayTaskError) else summarize(error)
+        detail = str(error) if isinstance(error, RayTaskError) else summarize(error)
         return RunError(f"{self.role} worker {calls.index(failed)} failed:\n{detail}")

@@ -62,6 +62,13 @@ class BucketTransfer(WeightTransferEngine):
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
         self._knows_sources = True
+        if (
+            self.device.type == "cpu"
+        ):  # vLLM 0.31 packs experts for its CPU kernel at the first load, and not on a reload
+            for layer in self.model.modules():
+                kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+                if kernel and "w13_weight" in layer._parameters:
+                    kernel.fused_experts.process_weights_after_loading(layer)
 
     def shutdown(self) -> None:
         """The link ends with the process."""
@@ -76,7 +83,7 @@ class WorkerExtension:
         transfer = self.weight_transfer_engine
         held, seen, ranks = {}, set(), transfer.parallel_config.tensor_parallel_size
         for name, parameter in transfer.model.named_parameters():
-            sources = transfer.sources.get(name, {})
+            sources = transfer.sources.get(name) or transfer.sources.get(name.replace(".routed_experts.", "."), {})
             if not sources and ("lm_head" not in name or parameter.data_ptr() in seen):
                 continue  # not one of the policy's. A head that has come untied is reported, with no source
             seen.add(parameter.data_ptr())

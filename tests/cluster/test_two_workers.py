@@ -82,6 +82,13 @@ def test_a_workers_input_error_arrives_as_itself(workers, tiny_model):
         load_policy(workers, tiny_model("bert"))
 
 
+def test_any_other_error_names_the_worker_and_keeps_its_traceback(workers):
+    with pytest.raises(
+        RunError, match=r"(?s)^policy worker 1 failed:.*test_two_workers.py.*ValueError: invalid literal"
+    ):
+        in_workers(workers, lambda worker: worker.rank and int("a"))
+
+
 def test_a_dead_worker_is_named(workers, tiny_model):
     """Last, since it ends the group."""
     policy = load_policy(workers, tiny_model("llama"))
