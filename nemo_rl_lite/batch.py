@@ -69,6 +69,7 @@ class Pack:
     scored_lengths: tuple[int, ...]
     values: dict[str, Tensor]  # the groups' values, one for each target
     is_filler: bool = False
+    members: tuple[int, ...] = ()  # in a plan, the indices of its groups, counting each part of a split one
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -164,5 +165,8 @@ def plan_packs(
 
     token = groups[0].prompt[:1]
     filler = replace(build_pack([Group(token, [token] * len(groups[0].continuations))], share_prompts), is_filler=True)
-    packs = [build_pack([groups[index] for index in members], share_prompts) if members else filler for members in bins]
+    packs = [
+        replace(build_pack([groups[i] for i in members], share_prompts), members=tuple(members)) if members else filler
+        for members in bins
+    ]
     return [packs[rank::ranks] for rank in range(ranks)]

@@ -153,6 +153,8 @@ def test_nothing_heavy_is_imported_before_the_config_is_checked():
         ("data.columns.question=q", "data.columns: should be 'messages'"),
         ("data.encoding=klingon", "data.encoding: should be a text encoding"),
         ("data.train.split=test", "dataset_name names one"),
+        ("dpo={loss_type:ipo,label_smoothing:0.1}", "label_smoothing is for the losses sigmoid and simpo"),
+        ("dpo={loss_type:orpo,reference:offloaded}", "orpo has no reference"),
         ("dpo.seed=1,2", "need --multirun"),
         ("dpo.seed", "write KEY=VALUE"),
         ("dpo.seed=${nowhere}", "nowhere"),

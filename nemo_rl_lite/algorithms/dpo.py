@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_rl_lite.algorithms.job import prepare_job
 from nemo_rl_lite.algorithms.loop import FixedData, Metrics, train
+from nemo_rl_lite.algorithms.reference import precompute_reference
 from nemo_rl_lite.cluster.policy import Policy, start_workers
 from nemo_rl_lite.config.schema import DPOConfig, DPOSection
 from nemo_rl_lite.errors import RunError
@@ -14,16 +15,19 @@ from nemo_rl_lite.terminal import say
 
 def run_dpo(config: DPOConfig) -> Path:
     """Trains, and returns the run's folder."""
-    job = prepare_job(config)
+    job, dpo = prepare_job(config), config.dpo
     with start_workers(config.cluster) as workers:
-        policy = Policy(workers, config.policy, with_reference=True)
-        algorithm = FixedData(policy, functools.partial(dpo_loss, config.dpo))
-        return train(job, policy, algorithm, check=functools.partial(_check_reference, config.dpo))
+        reference = dpo.reference if dpo.needs_reference and dpo.reference != "precomputed" else None
+        policy = Policy(workers, config.policy, reference, dpo.seed)
+        if dpo.reference == "precomputed":
+            job = precompute_reference(job, policy)
+        algorithm = FixedData(policy, functools.partial(dpo_loss, dpo))
+        return train(job, policy, algorithm, check=functools.partial(_check_reference, dpo))
 
 
 def _check_reference(config: DPOSection, step: int, metrics: Metrics) -> None:
     """Until the first update the policy is the reference, so any difference is a fault in the numerics."""
-    if step > 1:
+    if step > 1 or not config.needs_reference:
         return
     difference = metrics["train/ref_logprob_max_abs_diff"]
     if difference == 0:

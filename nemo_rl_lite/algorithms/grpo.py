@@ -48,7 +48,8 @@ def start_grpo(config: GRPOConfig) -> Iterator["GRPO"]:
     rewards.check_answers(job.dataset.train[:CHECKED_ANSWERS])
     backend = choose_backend(config)
     with start_workers_and_engines(config, backend) as (workers, engines):
-        policy = Policy(workers, config.policy, with_reference=config.loss_fn.reference_policy_kl_penalty > 0)
+        has_kl = config.loss_fn.reference_policy_kl_penalty > 0
+        policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed)
         sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
         yield GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
 
@@ -150,7 +151,7 @@ class GRPO:
             return {}
         updates = [
             self.policy.run_batch(groups, self.loss_fn, backward=True, sampling=self.sampling, again=update > 0)
-            | {"grad_norm": self.policy.step(lr)}
+            | self.policy.step(lr)
             for update in range(self.config.grpo.updates_per_rollout)
         ]
         return {name: sum(metrics[name] for metrics in updates) / len(updates) for name in updates[0]}

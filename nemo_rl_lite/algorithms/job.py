@@ -1,7 +1,7 @@
 """All that a run checks and prepares before any worker starts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,17 +30,18 @@ class Job:
     max_length: int  # policy.max_total_sequence_length, or the model's limit if that is lower
 
     @property
-    def total_steps(self) -> int:
-        schedule = self.config.schedule
-        in_epochs = math.ceil(len(self.dataset.train) / self.config.rows_per_step) * schedule.max_num_epochs
-        return min(in_epochs, schedule.max_num_steps or in_epochs)
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.dataset.train) / self.config.rows_per_step)
 
-    def batches(self) -> Iterator[list[Any]]:
-        """Each step's rows."""
+    @property
+    def total_steps(self) -> int:
+        in_epochs = self.steps_per_epoch * self.config.schedule.max_num_epochs
+        return min(in_epochs, self.config.schedule.max_num_steps or in_epochs)
+
+    def batches(self, rows: Sequence[Any]) -> Iterator[list[Any]]:
+        """Each step's share of the training rows, or of anything as long."""
         config, schedule = self.config, self.config.schedule
-        return batches(
-            self.dataset.train, config.rows_per_step, schedule.max_num_epochs, config.data.shuffle, schedule.seed
-        )
+        return batches(rows, config.rows_per_step, schedule.max_num_epochs, config.data.shuffle, schedule.seed)
 
 
 def load_data(config: RunConfig) -> tuple[ChatEncoder, Dataset, int]:

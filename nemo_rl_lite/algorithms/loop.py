@@ -48,7 +48,7 @@ class FixedData:
     loss_fn: LossFunction
 
     def step(self, step: int, rows: list[Group], upcoming: list[Group] | None, lr: float) -> tuple[Metrics, int]:
-        metrics = self.policy.run_batch(rows, self.loss_fn, backward=True) | {"grad_norm": self.policy.step(lr)}
+        metrics = self.policy.run_batch(rows, self.loss_fn, backward=True) | self.policy.step(lr)
         return in_section("train", metrics), count_tokens(rows)
 
     def validate(self, step: int, rows: Sequence[Group]) -> Metrics:
@@ -75,7 +75,7 @@ def _steps(job: Job, policy: Policy, algorithm: Algorithm, check: Check | None) 
     if metrics := _validate(job, algorithm, 0):
         yield 0, metrics
     config, non_finite = job.config.policy, 0
-    batches: Iterator[Any] = itertools.chain(itertools.islice(job.batches(), job.total_steps), [None])
+    batches: Iterator[Any] = itertools.chain(itertools.islice(job.batches(job.dataset.train), job.total_steps), [None])
     with progress(job.total_steps) as show:
         for step, (rows, upcoming) in enumerate(itertools.pairwise(batches), 1):
             lr = learning_rate(config.optimizer.kwargs.lr, config.scheduler, step, job.total_steps)
@@ -88,6 +88,7 @@ def _steps(job: Job, policy: Policy, algorithm: Algorithm, check: Check | None) 
                 "performance/tokens_per_sec": tokens / seconds,
                 "performance/peak_memory_mib": policy.peak_memory_mib(),
             }
+            metrics |= policy.precision_metrics if step == 1 else {}
             show(step, f"{_headline(metrics, 'train')}, {seconds:.1f} s")
             yield step, metrics | _validate(job, algorithm, step)
             if check:

@@ -22,5 +22,5 @@ def run_sft(config: SFTConfig) -> Path:
     """Trains, and returns the run's folder."""
     job = prepare_job(config)
     with start_workers(config.cluster) as workers:
-        policy = Policy(workers, config.policy, with_reference=False)
+        policy = Policy(workers, config.policy, reference=None, seed=config.sft.seed)
         return train(job, policy, SFT(policy, sft_loss))

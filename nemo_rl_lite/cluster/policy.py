@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.pretrained import absolute_name
+from nemo_rl_lite.policy.worker import Reference
 from nemo_rl_lite.terminal import say
 
 
@@ -32,12 +34,17 @@ def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
 
 
 class Policy:
-    def __init__(self, workers: WorkerGroup, config: PolicyConfig, with_reference: bool = True) -> None:
+    def __init__(self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int) -> None:
         self._workers, self._config = workers, config
         say("Loading the weights, and checking the patched model against the stock one")
         config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
-        report = workers.call("load", config, with_reference)[0]
+        report = workers.call("load", config, reference, seed)[0]
         self._shares_prompts = report.shares_prompts
+        self.precision_metrics = {
+            f"precision/{part}/{role}_bits": 8.0 * dtype.itemsize
+            for part, roles in report.dtypes.items()
+            for role, dtype in roles.items()
+        }
         for note in report.notes:
             say(note)
 
@@ -69,13 +76,21 @@ class Policy:
             "num_valid_samples": len(groups),
         }
 
+    def logprobs(self, groups: Sequence[Group]) -> list[np.ndarray]:
+        """For each group, which must not be separable, those of its scored tokens."""
+        plan, found = self._plan(groups), {}
+        for pack, logprobs in zip(chain(*plan), chain(*self._workers.call("logprobs", each=plan)), strict=True):
+            ends = np.cumsum([sum(groups[index].scored_lengths) for index in pack.members], dtype=int)
+            found.update(zip(pack.members, np.split(logprobs, ends), strict=False))
+        return [found[index] for index in range(len(groups))]
+
     def distances(self, groups: Sequence[Group], sampling: Sampling, sampler_dtype: torch.dtype) -> list[float]:
         """The workers' `Distances`, as means over all tokens."""
         sums = self._workers.call("measure_distances", sampling, sampler_dtype, each=self._plan(groups))
         return (np.sum(sums, axis=0) / Totals.of(groups).tokens).tolist()
 
-    def step(self, lr: float) -> float:
-        """Applies the gradient of the batches run since the last step, and returns its norm."""
+    def step(self, lr: float) -> dict[str, float]:
+        """Applies the gradient of the batches run since the last step, and returns the update's metrics."""
         return self._workers.call("step", lr)[0]
 
     def peak_memory_mib(self) -> float:

@@ -95,6 +95,8 @@ class Sampler:
 
         # The engine gets the weights as the policy's forward pass sees them, which is rounded to its compute dtype.
         self._wire_dtype = min(self.dtype, DTYPES[policy.precision].compute, key=lambda dtype: dtype.itemsize)
+        if policy.dtensor_cfg.lora_cfg.enabled:  # but a merged weight has more bits than its parts
+            self._wire_dtype = self.dtype
         limit = int(policy.generation.refit_bucket_mib * 2**20)
         self._bucket_sizes = workers.call("plan_refit", self._wire_dtype, limit, backend == "vllm")[0]
         largest = max(self._bucket_sizes)

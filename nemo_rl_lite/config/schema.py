@@ -1,8 +1,8 @@
 """The keys that all algorithms have, and DPO's, each with its one default. docs/configuration.md explains them."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Positive, Section
 from nemo_rl_lite.config.data import DataConfig
@@ -22,11 +22,27 @@ class ScheduleConfig(Section):
 
 class DPOSection(ScheduleConfig):
     reference_policy_kl_penalty: Positive = 0.1
+    loss_type: Literal["sigmoid", "hinge", "ipo", "simpo", "orpo"] = "sigmoid"
+    label_smoothing: Annotated[Fraction, Field(lt=0.5)] = 0.0
+    simpo_gamma: NonNegative = 0.5
     preference_loss_weight: NonNegative = 1.0
-    sft_loss_weight: NonNegative = 0.0
+    sft_loss_weight: NonNegative | None = None
     preference_average_log_probs: bool = False
     sft_average_log_probs: bool = False
+    reference: Literal["resident", "offloaded", "precomputed"] = "resident"
     require_exact_reference: bool = True
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss_type not in ("simpo", "orpo")
+
+    @model_validator(mode="after")
+    def _settings_suit_the_loss(self) -> Self:
+        if self.label_smoothing and self.loss_type not in ("sigmoid", "simpo"):
+            raise ValueError(f"label_smoothing is for the losses sigmoid and simpo, not {self.loss_type}")
+        if self.reference != "resident" and not self.needs_reference:
+            raise ValueError(f"{self.loss_type} has no reference, so none can be {self.reference}")
+        return self
 
 
 class TokenizerConfig(Section):
@@ -55,13 +71,22 @@ class PackingConfig(Section):
     train_mb_tokens: Count = 2048
 
 
+class LoraConfig(Section):
+    enabled: bool = False
+    dim: Count = 8
+    alpha: Count = 32
+    target_modules: list[Name] | None = None
+
+
 class DTensorConfig(Section):
     activation_checkpointing: bool = False
+    lora_cfg: LoraConfig = LoraConfig()
 
 
 class PolicyConfig(Section):
     model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     precision: Precision = "bfloat16-mixed"
+    grad_reduce_dtype: Literal["float32", "bfloat16"] = "float32"
     compile: bool = False
     deterministic: bool = False
     train_global_batch_size: Count = 8

@@ -1,10 +1,10 @@
 """The policy's side of generation: it streams its weights out, and measures what rounding does to its logprobs."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from nemo_rl_lite.batch import Pack
@@ -12,6 +12,7 @@ from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.policy.shard import Dtypes, shard
+from nemo_rl_lite.policy.weights import stock_names, whole_weight
 from nemo_rl_lite.policy.worker import PolicyWorker
 
 
@@ -31,9 +32,9 @@ class SourceWorker(PolicyWorker):
     def plan_refit(self, dtype: torch.dtype, bucket_bytes: int, checkpoint_names: bool) -> list[int]:
         """Returns each bucket's bytes. A tensor is never split, since vLLM loads whole ones; a tied one goes once."""
         self._wire_dtype, self._checkpoint_names = dtype, checkpoint_names
-        self._buckets: list[dict[str, nn.Parameter]] = []
+        self._buckets: list[dict[str, Tensor]] = []
         sizes: list[int] = []
-        for name, parameter in self.policy.model.named_parameters():
+        for name, parameter in stock_names(dict(self.policy.model.named_parameters())).items():
             size = parameter.numel() * dtype.itemsize
             if not sizes or sizes[-1] + size > bucket_bytes:
                 self._buckets.append({})
@@ -47,7 +48,10 @@ class SourceWorker(PolicyWorker):
         """Every rank takes part in gathering it."""
         self.release_bucket()
         dtype = self._wire_dtype
-        tensors = {name: _gathered(parameter, dtype) for name, parameter in self._buckets[index].items()}
+        tensors = {
+            name: whole_weight(name, parameter, self.adapters, self.dtypes.compute, dtype)
+            for name, parameter in self._buckets[index].items()
+        }
         if self._transport is None:
             return None
         if self._checkpoint_names:  # transformers fuses and renames some weights as it loads them
@@ -80,14 +84,10 @@ class SourceWorker(PolicyWorker):
 
     def _score_in(self, dtype: torch.dtype, packs: list[Pack], sampling: Sampling) -> list[Tensor]:
         """Through a passing copy of the policy, since FSDP fixes a model's compute dtype."""
-        copy, _ = self.new_scorer(dtype)
+        copy, _, _ = self.new_scorer(dtype)
         copy.transform = replace(copy.transform, rounded_to=dtype)  # samplers round their logits, and we do not
-        shard(copy, self.config.model_copy(update={"compile": False}), Dtypes(dtype, dtype, dtype), self.mesh)
+        shard(copy, self.config.model_copy(update={"compile": False}), Dtypes(dtype, dtype), self.mesh)
         with torch.no_grad():
             for target, source in zip(copy.parameters(), self.policy.parameters(), strict=True):
                 target.copy_(source.to(self.dtypes.compute))
         return [scores.filtered for scores in self.score(copy, packs, sampling)]
-
-
-def _gathered(parameter: Any, dtype: torch.dtype) -> Tensor:
-    return parameter.to_local().to(dtype) if parameter.device_mesh.size() == 1 else parameter.to(dtype).full_tensor()

@@ -89,7 +89,7 @@ class _TokenLogprobs(torch.autograd.Function):
         missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.transform, ctx.sampling, ctx.cutoffs = transform, sampling, cutoffs
-        hidden, weight = _operand(hidden), _operand(weight)
+        hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
         for rows in _chunks(len(hidden), len(weight)):
             logits, at_target = _tempered(_logits(hidden[rows], weight, bias, transform), sampling), targets[rows, None]
             logprobs[rows] = logits.log_softmax(1).gather(1, at_target)[:, 0]
@@ -107,9 +107,9 @@ class _TokenLogprobs(torch.autograd.Function):
         transform, sampling, dtype = ctx.transform, ctx.sampling, weight.dtype
         scale = transform.scale / sampling.temperature
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        hidden, weight = _operand(hidden), _operand(weight)
+        hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
         for rows in _chunks(len(hidden), len(weight)):
             logits, at_target = _logits(hidden[rows], weight, bias, transform), targets[rows, None]
             tempered = _tempered(logits, sampling)
@@ -123,11 +123,13 @@ class _TokenLogprobs(torch.autograd.Function):
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
             d_hidden[rows] = _product(d_logits, weight)
+            if d_weight is None:
+                continue
             if weight.dtype == torch.float32:
                 d_weight.addmm_(d_logits.T, hidden[rows])
             else:
                 d_weight += _product(d_logits.T, hidden[rows])
-        return d_hidden, d_weight.to(dtype), None if d_bias is None else d_bias.to(dtype), None, None, None
+        return d_hidden, *(None if d is None else d.to(dtype) for d in (d_weight, d_bias)), None, None, None
 
 
 def token_scores(
@@ -138,6 +140,9 @@ def token_scores(
     transform: LogitTransform,
     sampling: Sampling = PLAIN,
 ) -> Scores:
-    """Scores each row's target. Backward computes the logits again instead of keeping them."""
+    """Scores each row's target. Backward computes the logits again instead of keeping them.
+
+    A wider weight is rounded to the dtype of `hidden` for the products, and gets its gradient unrounded.
+    """
     logprobs, filtered, missed = _TokenLogprobs.apply(hidden, weight, bias, targets, transform, sampling)
     return Scores(logprobs, filtered if sampling.filters else logprobs, missed)

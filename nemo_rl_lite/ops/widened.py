@@ -25,11 +25,11 @@ class _WidenedLinear(torch.autograd.Function):
         return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dy = grads[0].reshape(-1, weight.shape[0]).float()
         dx = (dy @ weight.float()).to(x.dtype).view(x.shape)
-        dw = (dy.T @ x.reshape(-1, weight.shape[1]).float()).to(weight.dtype)
+        dw = (dy.T @ x.reshape(-1, weight.shape[1]).float()).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return dx, dw, dy.sum(0).to(weight.dtype) if ctx.needs_input_grad[2] else None
 
 

@@ -35,10 +35,10 @@ class CompensatedAdamW:
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], config: AdamWConfig) -> None:
-        self.parameters, self.config = list(parameters), config
+        self.parameters, self.config = [p for p in parameters if p.requires_grad], config
         self._state: dict[nn.Parameter, dict[str, Tensor]] = {}
 
-    def _state_of(self, parameter: nn.Parameter) -> dict[str, Tensor]:
+    def state_of(self, parameter: nn.Parameter) -> dict[str, Tensor]:
         if parameter not in self._state:
             weight = _local(parameter)
             state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
@@ -58,11 +58,14 @@ class CompensatedAdamW:
         return total.sqrt().item()
 
     @torch.no_grad()
-    def step(self, lr: float, gradient_scale: float = 1.0) -> None:
+    def step(self, lr: float, gradient_scale: float = 1.0) -> float:
+        """Returns the share of the weights, as stored, that it left unchanged."""
+        changed = torch.zeros((), dtype=torch.int64, device=self.parameters[0].device)
         for parameter in self.parameters:
             if parameter.grad is None:
                 continue
-            weight, state = _local(parameter), self._state_of(parameter)
+            weight, state = _local(parameter), self.state_of(parameter)
+            before = weight.clone()
             exact = _join(weight, state["remainder"]) if "remainder" in state else weight
             gradient = _local(parameter.grad).float()
             adamw(
@@ -83,6 +86,10 @@ class CompensatedAdamW:
             )
             if "remainder" in state:
                 _split(exact, weight, state["remainder"])
+            changed += weight.ne(before).count_nonzero()
+        if isinstance(self.parameters[0], DTensor):
+            dist.all_reduce(changed)
+        return 1 - int(changed) / sum(parameter.numel() for parameter in self.parameters)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:

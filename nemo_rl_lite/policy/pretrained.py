@@ -1,10 +1,9 @@
-"""Loads a model's config and weights from a folder or the hub, and exports them again."""
+"""Loads a model's config and weights from a folder or the hub."""
 
 from pathlib import Path
 
 import torch
 import transformers
-from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from nemo_rl_lite.errors import InputError, summarize
@@ -58,18 +57,3 @@ def fastest_stock_attention(model: PreTrainedModel) -> str:
     # transformers' SDPA path leaves an attention softcap out.
     softcapped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     return "sdpa" if model._supports_sdpa and not softcapped else "eager"
-
-
-@torch.no_grad()
-def export_model(model: PreTrainedModel, dtype: torch.dtype, folder: Path, writes: bool) -> None:
-    """Every rank must call this; the one that `writes` keeps the gathered weights."""
-    gathered: dict[int, torch.Tensor] = {}  # by identity, so that tied weights stay one tensor
-    state = model.state_dict(keep_vars=True)
-    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        whole = tensor.full_tensor().to(dtype) if isinstance(tensor, DTensor) else tensor
-        if writes:
-            gathered[id(tensor)] = whole.cpu()
-    if writes:
-        model.save_pretrained(folder, state_dict={name: gathered[id(tensor)] for name, tensor in state.items()})
-        model.config.dtype = dtype  # save_pretrained wrote that of the embeddings' fp32 shards
-        model.config.save_pretrained(folder)

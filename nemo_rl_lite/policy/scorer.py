@@ -1,5 +1,9 @@
 """The one forward pass that serves the policy, the reference and validation."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -24,20 +28,40 @@ class Scorer(nn.Module):
     def __init__(self, model: PreTrainedModel, transform: LogitTransform, shares_prompts: bool) -> None:
         super().__init__()
         self.model, self.transform, self.shares_prompts = model, transform, shares_prompts
+        self.compute, self.outside_layers = torch.float32, list[nn.Module]()  # until it is sharded
         # Turns off dropout, whether a module or a config field sets it, and routers' noise. Gradients still flow.
         self.eval()
 
     def forward(self, pack: Pack, sampling: Sampling = PLAIN) -> Scores:
-        if self.shares_prompts:
-            with attending_within(pack.segments):
-                hidden = self._head_input(pack.input_ids, position_ids=pack.position_ids[None])
-        else:
-            sequences = pack.input_ids.split([segment.length for segment in pack.segments])
-            hidden = torch.cat([self._head_input(ids) for ids in sequences])
+        with self._rounding():
+            if self.shares_prompts:
+                with attending_within(pack.segments):
+                    hidden = self._head_input(pack.input_ids, position_ids=pack.position_ids[None])
+            else:
+                sequences = pack.input_ids.split([segment.length for segment in pack.segments])
+                hidden = torch.cat([self._head_input(ids) for ids in sequences])
         head = self.model.get_output_embeddings()
         # Unlike indexing, an embedding lookup adds up a repeated row's gradients in a fixed order.
-        scored = nn.functional.embedding(pack.rows, hidden)
+        scored = nn.functional.embedding(pack.rows, hidden.float()).to(self.compute)
         return token_scores(scored, head.weight, head.bias, pack.targets, self.transform, sampling)
+
+    @contextmanager
+    def _rounding(self) -> Iterator[None]:
+        """Brings the fp32 weights outside the layers to the compute dtype.
+
+        An embedding rounds its output and not its table, so that its gradient is added up in fp32.
+        """
+        with ExitStack() as undo:
+            for module in self.outside_layers if self.compute != torch.float32 else ():
+                if isinstance(module, nn.Embedding):
+                    undo.enter_context(module.register_forward_hook(lambda _, __, output: output.to(self.compute)))
+                elif module is not self.model.get_output_embeddings():
+                    weights: dict[str, Any] = module._parameters
+                    undo.callback(weights.update, dict(weights))
+                    weights.update(
+                        {name: weight.to(self.compute) for name, weight in weights.items() if weight is not None}
+                    )
+            yield
 
     def _head_input(self, ids: Tensor, **positions: Tensor) -> Tensor:
         """Runs the whole model rather than its trunk, since some scale or project the trunk's output first."""

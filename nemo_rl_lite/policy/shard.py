@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_lite.config.schema import PolicyConfig, Precision
@@ -17,15 +17,14 @@ from nemo_rl_lite.policy.scorer import Scorer
 
 @dataclass(frozen=True)
 class Dtypes:
-    layers: torch.dtype  # as stored
-    rest: torch.dtype  # embeddings, final norm and head, as stored
+    layers: torch.dtype  # as stored; embeddings, the final norm and the head are stored in fp32
     compute: torch.dtype
 
 
 DTYPES: dict[Precision, Dtypes] = {
-    "float32": Dtypes(torch.float32, torch.float32, torch.float32),
-    "bfloat16-mixed": Dtypes(torch.float32, torch.float32, torch.bfloat16),
-    "bfloat16": Dtypes(torch.bfloat16, torch.float32, torch.bfloat16),
+    "float32": Dtypes(torch.float32, torch.float32),
+    "bfloat16-mixed": Dtypes(torch.float32, torch.bfloat16),
+    "bfloat16": Dtypes(torch.bfloat16, torch.bfloat16),
 }
 
 
@@ -35,17 +34,21 @@ def _outermost_list_items(module: nn.Module) -> list[nn.Module]:
     return [item for child in module.children() for item in _outermost_list_items(child)]
 
 
-def _find_layers(scorer: Scorer) -> list[nn.Module]:
+def find_layers(scorer: Scorer) -> list[nn.Module]:
     """The repeated blocks. One that shares a weight stays with the root, since tied weights must be in one group."""
     uses = Counter(parameter for _, parameter in scorer.named_parameters(remove_duplicate=False))
     return [layer for layer in _outermost_list_items(scorer) if {uses[p] for p in layer.parameters()} == {1}]
 
 
-def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, mesh: DeviceMesh) -> None:
-    layers = _find_layers(scorer)
-    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-    for parameter in scorer.parameters():  # not buffers: RoPE's frequencies must stay fp32
-        parameter.data = parameter.data.to(dtypes.layers if parameter in in_layers else dtypes.rest).contiguous()
+def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, mesh: DeviceMesh, offloaded: bool = False) -> None:
+    """Each layer is a group. All else is the root's, which is gathered and reduced in fp32 in every precision."""
+    layers = find_layers(scorer)
+    in_layers = {module for layer in layers for module in layer.modules()}
+    scorer.compute = dtypes.compute
+    scorer.outside_layers = [module for module in scorer.model.modules() if module not in in_layers]
+    for module in scorer.modules():
+        for parameter in module.parameters(recurse=False):  # not buffers: RoPE's frequencies must stay fp32
+            parameter.data = parameter.data.to(dtypes.layers if module in in_layers else torch.float32).contiguous()
 
     for layer in layers:
         if config.compile:
@@ -53,9 +56,11 @@ def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, mesh: DeviceMesh
         if config.dtensor_cfg.activation_checkpointing:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
-    precision = MixedPrecisionPolicy(param_dtype=dtypes.compute, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offloaded else OffloadPolicy()
     for module in (*layers, scorer):
-        fully_shard(module, mesh=mesh, mp_policy=precision)
+        kinds = (torch.float32,) * 2 if module is scorer else (dtypes.compute, getattr(torch, config.grad_reduce_dtype))
+        precision = MixedPrecisionPolicy(param_dtype=kinds[0], reduce_dtype=kinds[1], cast_forward_inputs=False)
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
         # Losses are already divided by the global batch, so the ranks' gradients are summed, not averaged.
         cast(FSDPModule, module).set_gradient_divide_factor(1.0)
         cast(FSDPModule, module).set_force_sum_reduction_for_comms(True)

@@ -6,9 +6,12 @@ import os
 import resource
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,19 +21,25 @@ from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction, LossInput
 from nemo_rl_lite.ops.logprobs import Scores
-from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.policy.lora import Adapters
+from nemo_rl_lite.policy.observe import Observed, describe, observe_dtypes
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
 from nemo_rl_lite.policy.patch import widen_linears
-from nemo_rl_lite.policy.pretrained import export_model, load_model, quiet_transformers
+from nemo_rl_lite.policy.pretrained import load_model, quiet_transformers
 from nemo_rl_lite.policy.probe import build_scorer
 from nemo_rl_lite.policy.scorer import Scorer
-from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
+from nemo_rl_lite.policy.shard import DTYPES, Dtypes, find_layers, release, shard
+from nemo_rl_lite.policy.weights import export_model
+
+Reference = Literal["resident", "offloaded"] | None
 
 
 @dataclass(frozen=True)
 class LoadReport:
     shares_prompts: bool
+    dtypes: Observed
     notes: list[str]
 
 
@@ -46,12 +55,6 @@ def _as_floats(metrics: dict[str, list[Tensor]]) -> dict[str, list[float]]:
     return {name: torch.stack(values).tolist() for name, values in metrics.items()}
 
 
-def _describe(dtypes: Dtypes, widened: bool) -> str:
-    text = f"layer weights {dtypes.layers}, embeddings and head {dtypes.rest}, compute {dtypes.compute}"
-    widening = "; this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32" if widened else ""
-    return f"{text.replace('torch.', '')}, gradient reduction and optimizer float32{widening}"
-
-
 class PolicyWorker:
     def connect(self, rank: int, world_size: int, rendezvous: str, device_type: str) -> None:
         # Ray shows each actor one GPU, so it is always number 0.
@@ -65,7 +68,7 @@ class PolicyWorker:
     def disconnect(self) -> None:
         dist.destroy_process_group()
 
-    def load(self, config: PolicyConfig, with_reference: bool) -> LoadReport:
+    def load(self, config: PolicyConfig, reference: Reference, seed: int) -> LoadReport:
         quiet_transformers()
         torch.set_float32_matmul_precision("highest")  # no TF32
         torch.backends.cudnn.allow_tf32 = False
@@ -75,30 +78,37 @@ class PolicyWorker:
         if config.compile:
             torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiling
 
-        self.config, self.dtypes = config, DTYPES[config.precision]
-        self.policy, notes = self.new_scorer(self.dtypes.compute)
-        self.reference = copy.deepcopy(self.policy) if with_reference else None
+        self.config, self.dtypes, self._seed = config, DTYPES[config.precision], seed
+        self.policy, self.adapters, notes = self.new_scorer(self.dtypes.compute)
+        self._has_reference = reference is not None
+        self.reference = copy.deepcopy(self.policy) if reference and not self.adapters else None
+        if self.adapters:
+            notes.append(f"LoRA: {self.adapters}" + "; the reference is the model without them" * self._has_reference)
         shard(self.policy, config, self.dtypes, self.mesh)
         if self.reference is not None:
-            compute = self.dtypes.compute  # the policy's weights are cast to this before use, so it needs no more bits
-            shard(self.reference, config, replace(self.dtypes, layers=compute, rest=compute), self.mesh)
+            compute = self.dtypes.compute  # the policy's layers are cast to this before use, so it needs no more bits
+            shard(self.reference, config, Dtypes(compute, compute), self.mesh, offloaded=reference == "offloaded")
         self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
 
         has_experts = any("expert" in name or "moe" in name for name, _ in self.policy.named_parameters())
         branches = {"torch.compile": config.compile, "experts": has_experts, "CUDA": self.device.type == "cuda"}
         self.grad_mode_branch = next((name for name, present in branches.items() if present), None)
-        if self.grad_mode_branch and with_reference:
+        if self.grad_mode_branch and reference:
             notes.append(f"Reference: runs the training graph, since {self.grad_mode_branch} may branch on grad mode")
-        widened = needs_widening(self.device, self.dtypes.compute)
-        notes.insert(0, f"Precision {config.precision}: {_describe(self.dtypes, widened)}")
-        return LoadReport(self.policy.shares_prompts, notes)
+        observed = observe_dtypes(self.policy, self.optimizer, self.device)
+        notes.append(f"Precision {config.precision}, as observed:\n{describe(observed)}")
+        if needs_widening(self.device, self.dtypes.compute):
+            notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
+        return LoadReport(self.policy.shares_prompts, observed, notes)
 
-    def new_scorer(self, compute: torch.dtype) -> tuple[Scorer, list[str]]:
+    def new_scorer(self, compute: torch.dtype) -> tuple[Scorer, Adapters | None, list[str]]:
         """With the weights that the run began from, not yet sharded."""
         scorer, notes = build_scorer(load_model(self.config.model_name), self.config.max_total_sequence_length)
+        lora = self.config.dtensor_cfg.lora_cfg
+        adapters = Adapters(scorer.model, find_layers(scorer), lora, self._seed, self.device) if lora.enabled else None
         if needs_widening(self.device, compute):
             widen_linears(scorer)
-        return scorer, notes
+        return scorer, adapters, notes
 
     def score(self, scorer: Scorer, packs: list[Pack], sampling: Sampling) -> list[Scores]:
         """The bits of a training forward, with nothing kept for a backward pass."""
@@ -108,6 +118,16 @@ class PolicyWorker:
         release(scorer)
         return scores
 
+    def logprobs(self, packs: list[Pack]) -> list[np.ndarray]:
+        scores = self.score(self.policy, [pack.to(self.device) for pack in packs], PLAIN)
+        return [one.logprobs.cpu().numpy() for one in scores]
+
+    def _score_reference(self, packs: list[Pack], temperature: float) -> list[Tensor | None]:
+        if not self._has_reference:
+            return [pack.values.get("reference_logprobs") for pack in packs]
+        with self.adapters.switched_off() if self.adapters else nullcontext():
+            return [one.logprobs for one in self.score(self.reference or self.policy, packs, Sampling(temperature))]
+
     def run_batch(
         self, packs: list[Pack], loss_fn: LossFunction, totals: Totals, sampling: Sampling, backward: bool, again: bool
     ) -> Shares:
@@ -115,10 +135,7 @@ class PolicyWorker:
         packs = [pack.to(self.device) for pack in packs]
         if not again:
             self._first_logprobs: dict[int, Tensor] = {}
-            self._reference_logprobs: dict[int, Tensor] = {}
-            if self.reference is not None:
-                reference = self.score(self.reference, packs, Sampling(sampling.temperature))
-                self._reference_logprobs = {index: scores.logprobs for index, scores in enumerate(reference)}
+            self._reference_logprobs = self._score_reference(packs, sampling.temperature)
         policy = (
             (self.policy(pack, sampling) for pack in packs) if backward else self.score(self.policy, packs, sampling)
         )
@@ -129,7 +146,7 @@ class PolicyWorker:
                 loss = scores.logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
             else:
                 first = self._first_logprobs.setdefault(index, scores.filtered.detach())
-                output = loss_fn(LossInput(pack, scores, self._reference_logprobs.get(index), first, totals))
+                output = loss_fn(LossInput(pack, scores, self._reference_logprobs[index], first, totals))
                 loss = output.loss
                 for collected, values in ((sums, {"loss": loss, **output.sums}), (maxima, output.maxima)):
                     for name, value in values.items():
@@ -138,13 +155,13 @@ class PolicyWorker:
                 loss.backward()
         return Shares(_as_floats(sums), _as_floats(maxima))
 
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""
-        norm = self.optimizer.gradient_norm()
+    def step(self, lr: float) -> dict[str, float]:
+        """If the gradient is not finite, nothing is changed."""
+        norm, unchanged = self.optimizer.gradient_norm(), 1.0
         if math.isfinite(norm):
-            self.optimizer.step(lr, clipping_scale(norm, self.config.max_grad_norm))
+            unchanged = self.optimizer.step(lr, clipping_scale(norm, self.config.max_grad_norm))
         self.optimizer.zero_grad()
-        return norm
+        return {"grad_norm": norm, "unchanged_weight_fraction": unchanged}
 
     def peak_memory_mib(self) -> float:
         if self.device.type == "cuda":
@@ -152,4 +169,4 @@ class PolicyWorker:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
     def export(self, folder: Path) -> None:
-        export_model(self.policy.model, self.dtypes.layers, folder, writes=self.rank == 0)
+        export_model(self.policy.model, self.adapters, self.dtypes.layers, folder, writes=self.rank == 0)

@@ -14,7 +14,7 @@ import yaml
 
 from nemo_rl_lite.errors import InputError
 
-_OURS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "model.partial")
+_OURS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "adapter", "model.partial")
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:
@@ -74,10 +74,12 @@ class RunFolder:
 
     @contextmanager
     def writing_model(self) -> Iterator[Path]:
-        """Yields a folder that is renamed to model/ once it is whole."""
+        """Yields a folder that is renamed to model/ once it is whole. An adapter/ in it is moved up."""
         partial = self.path / "model.partial"
         partial.mkdir()
         yield partial
+        if (partial / "adapter").exists():
+            (partial / "adapter").rename(self.path / "adapter")
         partial.rename(self.path / "model")
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from nemo_rl_lite.algorithms.dpo import run_dpo
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.losses.base import LossOutput
+from nemo_rl_lite.policy.observe import ROLES
+from nemo_rl_lite.policy.scorer import Scorer
 from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, load_policy, local_config, read_metrics, write_jsonl
 from tests.support.tiny import CHATML, random_pairs, tiny_tokenizer
@@ -92,7 +95,8 @@ def test_metrics_have_their_names(tiny_model, tmp_path):
     assert set(start) == {"step", *(f"validation/{name}" for name in names)}
     assert set(first) == {
         *("step", "timing/train/total_step_time", "performance/tokens_per_sec", "performance/peak_memory_mib"),
-        *(f"train/{name}" for name in names | {"grad_norm", "lr"}),
+        *(f"train/{name}" for name in names | {"grad_norm", "lr", "unchanged_weight_fraction"}),
+        *(f"precision/{part}/{role}_bits" for part in ("layers", "embeddings") for role in ROLES),
     }
 
 
@@ -106,7 +110,7 @@ def test_a_non_finite_step_changes_no_state(local_group, tiny_model):
         policy = load_policy(local_group, tiny_model("llama"), "bfloat16")
         for loss_fn in losses:
             policy.run_batch(random_pairs(3), loss_fn, backward=True)
-            assert math.isfinite(policy.step(1e-2)) == (loss_fn is DPO_LOSS)
+            assert math.isfinite(policy.step(1e-2)["grad_norm"]) == (loss_fn is DPO_LOSS)
         return torch.cat([p.to_local().float().flatten() for p in local_group.worker.policy.parameters()])
 
     assert torch.equal(weights_after(DPO_LOSS, poisoned, DPO_LOSS), weights_after(DPO_LOSS, DPO_LOSS))
@@ -135,10 +139,40 @@ def test_rows_past_a_models_last_position_are_dropped(tiny_model, tmp_path, caps
 
 def test_the_local_launcher_needs_no_ray_hydra_or_wandb(tiny_model, tmp_path):
     program = (
-        "import sys; sys.modules.update(dict.fromkeys(['ray', 'hydra', 'omegaconf', 'wandb']))\n"
+        "import sys; sys.modules.update(dict.fromkeys(['ray', 'hydra', 'omegaconf', 'wandb', 'datasets', 'vllm']))\n"
         "from nemo_rl_lite.algorithms.dpo import DPOConfig, run_dpo\n"
         "run_dpo(DPOConfig.model_validate_json(sys.argv[1]))"
     )
     config = json.dumps(local_config(tiny_model("llama"), tmp_path).model_dump())
     subprocess.run([sys.executable, "-c", program, config], check=True)
     assert (tmp_path / "model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp_path, monkeypatch, precision):
+    path, forward, calls, runs = write_jsonl(tmp_path / "rows.jsonl", ROWS + ROWS[:2]), Scorer.forward, Counter(), {}
+    data = {"train": {"data_path": path}, "validation": {"data_path": path}}
+    policy = {"precision": precision, "train_global_batch_size": 5, "sequence_packing": {"train_mb_tokens": 120}}
+    for kind in ("resident", "offloaded", "precomputed"):
+        monkeypatch.setattr(Scorer, "forward", lambda s, *a, kind=kind: calls.update([(kind, id(s))]) or forward(s, *a))
+        schedule = {"reference": kind, "max_num_steps": None, "max_num_epochs": 3}
+        start, *steps = read_metrics(
+            run_dpo(local_config(tiny_model("llama"), tmp_path / kind, dpo=schedule, policy=policy, data=data))
+        )
+        assert start["validation/ref_logprob_max_abs_diff"] == steps[0]["train/ref_logprob_max_abs_diff"] == 0
+        runs[kind] = [record["train/loss"] for record in steps]
+    assert (
+        runs["offloaded"]
+        == runs["resident"]
+        == pytest.approx(runs["precomputed"], rel=1e-5 if precision == "float32" else 2e-2)
+    )
+    forwards = {kind: [count for (name, _), count in calls.items() if name == kind] for kind in runs}
+    assert [len(counts) for counts in forwards.values()] == [2, 2, 1]  # models
+    assert sum(forwards["precomputed"]) < 0.8 * sum(forwards["resident"])
+
+
+@pytest.mark.parametrize("loss_type", ["simpo", "orpo"])
+def test_a_loss_without_a_reference_trains(tiny_model, tmp_path, loss_type):
+    first, *_, last = read_metrics(run_dpo(local_config(tiny_model("llama"), tmp_path, dpo={"loss_type": loss_type})))
+    assert last["validation/loss"] < first["validation/loss"]
+    assert "train/ref_logprob_max_abs_diff" not in last

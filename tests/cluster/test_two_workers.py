@@ -1,37 +1,26 @@
-"""Two real Ray actors over gloo. They are started once, and load a model for each test."""
+"""Two real Ray actors over gloo."""
 
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
 
-from nemo_rl_lite.cluster.policy import start_workers
-from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.errors import InputError, RunError
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_loss_and_gradients, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
 from tests.support.tiny import random_pairs
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with start_workers(ClusterConfig(gpus_per_node=0, cpu_workers_per_node=2)) as group:
-        yield group
-
-
-def in_workers(workers, function):
-    return workers.call("__ray_call__", function)
-
-
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, compiled):
-    in_workers(workers, lambda _: torch._dynamo.utils.counters.clear())
+    workers.run(lambda _: torch._dynamo.utils.counters.clear())
     policy = load_policy(workers, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
     assert_exact_first_step(policy)
-    assert in_workers(workers, lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0) == [compiled] * 2
+    assert workers.run(lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0) == [compiled] * 2
 
 
 @pytest.mark.parametrize(
@@ -52,21 +41,38 @@ def test_every_split_gives_the_stock_gradients(workers, tiny_model, family, pair
         random_pairs(pairs),
         load_policy(workers, tiny_model(family), tokens=tokens, train_micro_batch_size=most),
     )
-    in_workers(workers, lambda w: [p.detach().mul_(1.05) is None for p in w.policy.parameters()])
+    workers.run(lambda w: [p.detach().mul_(1.05) is None for p in w.policy.parameters()])
     metrics = policy.run_batch(groups, DPO_LOSS, backward=True)
-    got = in_workers(workers, lambda w: {n: p.grad.full_tensor() for n, p in w.policy.model.named_parameters()})[0]
+    got = workers.run(lambda w: {n: p.grad.full_tensor() for n, p in w.policy.model.named_parameters()})[0]
     loss, want = stock_loss_and_gradients(
         tiny_model(family), groups, torch.float64 if family == "llama" else torch.float32
     )
     assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
     assert metrics["num_valid_samples"] == pairs
     assert_gradients_close(got, want)
-    assert policy.step(0.0) == pytest.approx(torch.cat([g.flatten() for g in want.values()]).norm().item(), rel=1e-4)
+    assert policy.step(0.0)["grad_norm"] == pytest.approx(
+        torch.cat([g.flatten() for g in want.values()]).norm().item(), rel=1e-4
+    )
+
+
+def test_adapters_are_gathered_and_merged(workers, tiny_model, tmp_path):
+    groups, policy = random_pairs(5), load_policy(workers, tiny_model("gpt2"), lora={"enabled": True, "dim": 3})
+    policy.run_batch(groups, DPO_LOSS, backward=True)
+    policy.step(1e-3)
+    loss = policy.run_batch(groups, DPO_LOSS, backward=False)["loss"]
+    policy.export(tmp_path)
+    assert (
+        0.69
+        > loss
+        == pytest.approx(
+            stock_dpo_loss(stock_model(tmp_path), stock_model(tiny_model("gpt2")), groups).item(), abs=1e-5
+        )
+    )
 
 
 def test_weights_are_sharded_and_the_export_is_the_trained_model(workers, tiny_model, tmp_path):
     groups, policy = random_pairs(5), load_policy(workers, tiny_model("llama"))
-    held = in_workers(workers, lambda w: sum(p.to_local().numel() for p in w.policy.parameters()))
+    held = workers.run(lambda w: sum(p.to_local().numel() for p in w.policy.parameters()))
     reference = stock_model(tiny_model("llama"))
     assert held == [reference.num_parameters() // 2] * 2
     policy.run_batch(groups, DPO_LOSS, backward=True)
@@ -75,6 +81,22 @@ def test_weights_are_sharded_and_the_export_is_the_trained_model(workers, tiny_m
     policy.export(tmp_path)
     assert loss < 0.6
     assert stock_dpo_loss(stock_model(tmp_path), reference, groups).item() == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"lora": {"enabled": True}}, {"reference": "offloaded"}], ids=str)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_lora_and_an_offloaded_reference_are_exact(workers, tiny_model, precision, settings):
+    assert_exact_first_step(
+        load_policy(workers, tiny_model("llama"), precision, grad_reduce_dtype="bfloat16", **settings)
+    )
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_logprobs_computed_ahead_are_those_of_the_step(workers, tiny_model, precision):
+    groups, policy = random_pairs(7), load_policy(workers, tiny_model("llama"), precision, tokens=60, reference=None)
+    for n, logprobs in enumerate(policy.logprobs(groups)):
+        groups[n] = replace(groups[n], values={"reference_logprobs": [logprobs.tolist(), []]})
+    assert policy.run_batch(groups, DPO_LOSS, backward=True)["ref_logprob_max_abs_diff"] == 0
 
 
 def test_a_workers_input_error_arrives_as_itself(workers, tiny_model):
@@ -86,12 +108,12 @@ def test_any_other_error_names_the_worker_and_keeps_its_traceback(workers):
     with pytest.raises(
         RunError, match=r"(?s)^policy worker 1 failed:.*test_two_workers.py.*ValueError: invalid literal"
     ):
-        in_workers(workers, lambda worker: worker.rank and int("a"))
+        workers.run(lambda worker: worker.rank and int("a"))
 
 
 def test_a_dead_worker_is_named(workers, tiny_model):
     """Last, since it ends the group."""
     policy = load_policy(workers, tiny_model("llama"))
-    os.kill(in_workers(workers, lambda _: os.getpid())[1], signal.SIGKILL)
+    os.kill(workers.run(lambda _: os.getpid())[1], signal.SIGKILL)
     with pytest.raises(RunError, match="policy worker 1 died"):
         policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)

@@ -13,10 +13,15 @@ pytestmark = pytest.mark.vllm
 @pytest.mark.parametrize(
     ("family", "width"),
     [("qwen2", 2), ("gpt2", 1), ("mixtral", 1)],
-    ids=["tensor parallel, untied and with biases", "transposed weights", "experts that transformers fuses"],
+    ids=[
+        "tensor parallel, untied and with biases",
+        "transposed weights, with LoRA merged in",
+        "experts that transformers fuses",
+    ],
 )
 def test_other_layouts_are_refitted(tiny_model, tmp_path, family, width):
     settings = ["policy.generation.backend=vllm", f"policy.generation.vllm_cfg.tensor_parallel_size={width}"]
+    settings += [f"policy.dtensor_cfg.lora_cfg.enabled={family == 'gpt2'}"]
     with start_grpo(grpo_config(tiny_model(f"wide {family}"), tmp_path, *ON_RAY, *settings)) as grpo:
         steps = [take_step(grpo) for _ in range(3)]
     assert max(metrics["train/token_mult_prob_error"] for metrics in steps) < 1.0002

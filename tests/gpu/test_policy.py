@@ -4,10 +4,15 @@ import pytest
 import torch
 
 from nemo_rl_lite.algorithms.dpo import run_dpo
+from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import ClusterConfig
+from nemo_rl_lite.generation.transport import Bucket, Link, Transport
+from nemo_rl_lite.ops.checksum import checksum
+from tests.support import user_functions
 from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
-from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config
+from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config, read_metrics
 from tests.support.tiny import random_pairs
 
 
@@ -47,3 +52,46 @@ def test_a_deterministic_run_repeats(cluster, tiny_model, tmp_path):
         run_dpo(local_config(tiny_model("llama"), tmp_path / name, policy=policy, cluster=cluster)) for name in "ab"
     ]
     assert len({(run / "model/model.safetensors").read_bytes() for run in runs}) == 1
+
+
+@pytest.mark.parametrize("reference", ["offloaded", "precomputed"])
+def test_a_reference_that_is_not_on_the_device_is_exact(cluster, tiny_model, tmp_path, reference):
+    settings = {"dpo": {"reference": reference}, "policy": {"precision": "bfloat16-mixed"}, "cluster": cluster}
+    _, first, second = read_metrics(run_dpo(local_config(tiny_model("llama"), tmp_path, **settings)))
+    assert first["train/ref_logprob_max_abs_diff"] == 0 < second["train/ref_logprob_max_abs_diff"]
+
+
+def test_lora_is_exact(group, tiny_model):
+    pytest.importorskip("peft")
+    assert_exact_first_step(load_policy(group, tiny_model("llama"), "bfloat16", lora={"enabled": True}))
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("float32", 1.001), ("bfloat16", 1.1)])
+def test_grpo_samples_what_the_trainer_scores_across_sleep_and_refit(cluster, tiny_model, tmp_path, precision, limit):
+    generation = {"max_new_tokens": 12, "temperature": 0.7, "top_k": 200}
+    policy = {"model_name": tiny_model("llama"), "precision": precision, "generation": generation}
+    policy["optimizer"] = {"kwargs": {"lr": 3e-3}}
+    schedule = {"max_num_steps": 3, "val_at_start": False, "rewards": [f"{user_functions.__file__}:vowels"]}
+    schedule |= {"num_prompts_per_step": 3, "num_generations_per_prompt": 4}
+    config = GRPOConfig(
+        output_dir=str(tmp_path), policy=policy, grpo=schedule, cluster=cluster, logger={"wandb_enabled": False}
+    )
+    records = read_metrics(run_grpo(config))
+    assert max(record["train/token_mult_prob_error"] for record in records) < limit
+    assert records[0]["train/kl_penalty"] == 0 < records[-1]["train/kl_penalty"]
+
+
+def _sum_in_child(bucket, results):
+    received = Transport(Link("CUDA IPC"), torch.device("cuda:0")).receive(bucket)
+    results.put(checksum(received["weight"], bucket.dtype))
+
+
+def test_a_bucket_reaches_another_process_through_cuda_ipc(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    weight, context = torch.randn(300, 70).bfloat16(), torch.multiprocessing.get_context("spawn")
+    sender, results = Transport(Link("CUDA IPC"), torch.device("cuda:0")), context.Queue()
+    bucket = Bucket({"weight": (300, 70)}, weight.dtype, {}, sender.send(weight.cuda().flatten()))
+    (child := context.Process(target=_sum_in_child, args=(bucket, results))).start()
+    assert results.get(timeout=120) == checksum(weight, weight.dtype)
+    child.join()

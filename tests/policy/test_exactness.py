@@ -58,27 +58,6 @@ def test_the_widened_and_the_native_bf16_paths_are_each_exact_and_agree(local_gr
     assert losses[True] == pytest.approx(losses[False], rel=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("precision", "layers", "compute"),
-    [
-        ("float32", "float32", "float32"),
-        ("bfloat16-mixed", "float32", "bfloat16"),
-        ("bfloat16", "bfloat16", "bfloat16"),
-    ],
-)
-def test_each_precision_has_its_dtypes(local_group, tiny_model, precision, layers, compute):
-    policy = load_policy(local_group, tiny_model("llama"), precision)
-    model, seen = local_group.worker.policy.model.model, set()
-    model.layers[0].mlp.up_proj.register_forward_hook(
-        lambda m, x, y: seen.update((m.weight.dtype, x[0].dtype, y.dtype))
-    )
-    policy.run_batch(random_pairs(2), DPO_LOSS, backward=True)
-    assert seen == {getattr(torch, compute)}
-    assert {p.dtype for p in model.layers.parameters()} == {getattr(torch, layers)}
-    rest = model.embed_tokens.weight, model.embed_tokens.weight.grad, model.norm.weight, model.rotary_emb.inv_freq
-    assert {tensor.dtype for tensor in rest} == {torch.float32}
-
-
 def test_checkpointing_recomputes_and_changes_no_bit(local_group, tiny_model):
     def gradients_and_forwards(checkpointing):
         policy = load_policy(local_group, tiny_model("gemma3"), tokens=4096, checkpointing=checkpointing)

@@ -3,7 +3,12 @@ import torch
 from torch import nn
 
 from nemo_rl_lite.config.schema import AdamWConfig, SchedulerConfig
+from nemo_rl_lite.losses.sft import sft_loss
+from nemo_rl_lite.policy import optimizer as optimizer_module
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale, learning_rate
+from tests.support.oracle import stock_logprobs, stock_model
+from tests.support.runs import load_policy
+from tests.support.tiny import random_pairs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -56,3 +61,41 @@ def test_bf16_keeps_updates_far_below_its_rounding():
 def test_schedules(name, warmup, rates):
     schedule = SchedulerConfig(name=name, warmup_steps=warmup)
     assert [learning_rate(1.0, schedule, step, 4) for step in (1, 2, 3, 4)] == pytest.approx(rates)
+
+
+def test_bfloat16_learns_at_a_rate_where_plain_bf16_adamw_stalls(local_group, tiny_model, monkeypatch):
+    """With -s, this prints each fall in loss."""
+    groups, lr, steps, falls = random_pairs(4), 3e-5, 150, {}
+    for name in ("float32", "bfloat16", "bfloat16 uncompensated"):
+        if name.endswith("uncompensated"):  # its embeddings are still fp32
+            monkeypatch.setattr(optimizer_module, "_split", lambda exact, weight, remainder: weight.copy_(exact))
+        policy, losses = load_policy(local_group, tiny_model("llama"), name.split()[0], tokens=4096, reference=None), []
+        for _ in range(steps):
+            losses.append(policy.run_batch(groups, sft_loss, backward=True)["loss"])
+            policy.step(lr)
+        falls[name] = losses[0] - losses[-1]
+
+    model, losses = stock_model(tiny_model("llama"), torch.bfloat16), []
+    plain = torch.optim.AdamW(model.parameters(), lr, weight_decay=0)
+    for _ in range(steps):
+        loss = (
+            -torch.cat([stock_logprobs(model, g.prompt, reply) for g in groups for reply in g.continuations])
+            .float()
+            .mean()
+        )
+        loss.backward()
+        plain.step()
+        plain.zero_grad()
+        losses.append(loss.item())
+    print(falls, "plain bf16:", losses[0] - losses[-1])
+    assert losses[0] - losses[-1] < 0.15 * falls["float32"]
+    assert falls["bfloat16 uncompensated"] < 0.5 * falls["float32"] < 0.9 * falls["float32"] < falls["bfloat16"]
+
+
+def test_the_unchanged_share_counts_stored_weights():
+    narrow, frozen = (
+        nn.Parameter(torch.tensor([1.0, 1e-4, 1.0, 0.0]).bfloat16()),
+        nn.Parameter(torch.ones(9), requires_grad=False),
+    )
+    narrow.grad = torch.tensor([1.0, 1.0, 0.0, 0.0]).bfloat16()
+    assert CompensatedAdamW([narrow, frozen], AdamWConfig()).step(1e-5) == 0.75

@@ -14,12 +14,14 @@ DPO_LOSS = functools.partial(dpo_loss, DPOSection())
 PRECISIONS = ["float32", "bfloat16-mixed", "bfloat16"]
 
 
-def load_policy(workers, folder, precision="float32", tokens=128, checkpointing=False, **settings):
+def load_policy(
+    workers, folder, precision="float32", tokens=128, checkpointing=False, reference="resident", lora=(), **settings
+):
     settings |= {
         "sequence_packing": {"train_mb_tokens": tokens},
-        "dtensor_cfg": {"activation_checkpointing": checkpointing},
+        "dtensor_cfg": {"activation_checkpointing": checkpointing, "lora_cfg": dict(lora)},
     }
-    return Policy(workers, PolicyConfig(model_name=folder, precision=precision, **settings))
+    return Policy(workers, PolicyConfig(model_name=folder, precision=precision, **settings), reference, seed=0)
 
 
 def assert_exact_first_step(policy):
@@ -28,7 +30,7 @@ def assert_exact_first_step(policy):
     first = policy.run_batch(groups, DPO_LOSS, backward=True)
     assert first["ref_logprob_max_abs_diff"] == 0.0
     assert math.isclose(first["loss"], math.log(2), rel_tol=3e-7)
-    assert 0 < policy.step(1e-3) < math.inf
+    assert 0 < policy.step(1e-3)["grad_norm"] < math.inf
     # So the two really are different models, and the gradient pointed the right way.
     second = policy.run_batch(groups, DPO_LOSS, backward=False)
     assert second["ref_logprob_max_abs_diff"] > 0

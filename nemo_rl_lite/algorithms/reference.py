@@ -1,0 +1,44 @@
+"""DPO with no second model: before any update, the policy itself scores the rows that the run will meet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.batch import Group
+from nemo_rl_lite.cluster.policy import Policy
+from nemo_rl_lite.terminal import say, share_done
+
+
+class _WithReference(Sequence[Group]):
+    def __init__(self, rows: Sequence[Group]) -> None:
+        self._rows = rows
+        self._logprobs: dict[int, np.ndarray] = {}
+
+    def score(self, policy: Policy, indices: Sequence[int]) -> None:
+        """Given a whole step's rows, it runs the packs that the step will, and so gets the same bits."""
+        if not all(index in self._logprobs for index in indices):
+            self._logprobs.update(zip(indices, policy.logprobs([self._rows[i] for i in indices]), strict=True))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        group = self._rows[index]
+        sides = np.split(self._logprobs[index], group.scored_lengths[:1])
+        return replace(group, values={"reference_logprobs": [side.tolist() for side in sides]})
+
+
+def precompute_reference(job: Job, policy: Policy) -> Job:
+    """The job, with the reference's logprobs in its rows. Later epochs reuse the first's."""
+    say("Reference: its logprobs are computed now, by the policy before its first update")
+    train, validation = _WithReference(job.dataset.train), _WithReference(job.dataset.validation)
+    steps = min(job.total_steps, job.steps_per_epoch)
+    with share_done("Reference") as show:
+        for step, indices in zip(range(1, steps + 1), job.batches(range(len(train))), strict=False):
+            train.score(policy, indices)
+            show(step / steps, f"step {step} of {steps}")
+    validation.score(policy, range(len(validation)))
+    return replace(job, dataset=replace(job.dataset, train=train, validation=validation))  # type: ignore[arg-type]

@@ -1,0 +1,60 @@
+"""Reads the dtypes in force off one forward and backward pass of the sharded model, and not off its config."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers.pytorch_utils import Conv1D
+
+from nemo_rl_lite.batch import Group, build_pack
+from nemo_rl_lite.policy.optimizer import CompensatedAdamW
+from nemo_rl_lite.policy.scorer import Scorer
+
+Observed = dict[str, dict[str, torch.dtype]]  # for "layers" and "embeddings", the narrowest dtype in each role
+ROLES = "weights", "products", "gradients", "reduction", "optimizer"
+
+
+def observe_dtypes(scorer: Scorer, optimizer: CompensatedAdamW, device: torch.device) -> Observed:
+    """Every rank must call this. It leaves no gradient."""
+    seen: dict[tuple[str, str], set[torch.dtype]] = defaultdict(set)
+    layers = [module for module in scorer.model.modules() if isinstance(module, FSDPModule)]
+    in_layers = {module for layer in layers for module in cast(nn.Module, layer).modules()}
+
+    def noting(part: str, role: str) -> Any:
+        return lambda tensor: seen[part, role].add(tensor.dtype)
+
+    def note_operands(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        seen["layers", "products"].update(tensor.dtype for tensor in (inputs[0], module.weight, output))
+
+    for group in (*layers, cast(FSDPModule, scorer)):  # FSDP shows such a hook each reduction's result
+        group.set_all_reduce_hook(noting("embeddings" if group is scorer else "layers", "reduction"))
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for module in in_layers:
+            if isinstance(module, nn.Linear | Conv1D):
+                hooks.enter_context(module.register_forward_hook(note_operands))
+        head = scorer.model.get_output_embeddings()  # it multiplies in its input's dtype
+        hooks.enter_context(head.register_forward_pre_hook(lambda _, x: noting("embeddings", "products")(x[0])))
+        scorer(build_pack([Group([3, 4], [[5, 6]])], scorer.shares_prompts).to(device)).logprobs.sum().backward()
+
+    for module in scorer.modules():
+        part = "layers" if module in in_layers else "embeddings"
+        for parameter in module.parameters(recurse=False):
+            seen[part, "weights"].add(parameter.dtype)
+            if parameter.grad is not None:
+                seen[part, "gradients"].add(parameter.grad.dtype)
+                seen[part, "optimizer"] = seen[part, "optimizer"] or {optimizer.state_of(parameter)["mean"].dtype}
+    optimizer.zero_grad()
+    return {
+        part: {role: min(seen[part, role], key=lambda dtype: dtype.itemsize) for role in ROLES if seen[part, role]}
+        for part in ("layers", "embeddings")
+    }
+
+
+def describe(observed: Observed) -> str:
+    lines = [
+        f"  {part}: {', '.join(f'{role} {dtype}' for role, dtype in roles.items())}" for part, roles in observed.items()
+    ]
+    return "\n".join(lines).replace("torch.", "").replace("embeddings", "embeddings and head")
