@@ -1,4 +1,8 @@
-# The defaults that differ when no training data is named: the built-in task has short answers, and few steps.
+# The defaults that differ when no training data is named: the built-in task has short answers, which are
+# rarely right at first, and few steps.
+grpo:
+  num_prompts_per_step: 16
+  num_generations_per_prompt: 16
 policy:
   optimizer:
     kwargs:

@@ -78,7 +78,8 @@ class Policy:
 
     def logprobs(self, groups: Sequence[Group]) -> list[np.ndarray]:
         """For each group, which must not be separable, those of its scored tokens."""
-        plan, found = self._plan(groups), {}
+        plan = self._plan(groups)
+        found: dict[int, np.ndarray] = {}
         for pack, logprobs in zip(chain(*plan), chain(*self._workers.call("logprobs", each=plan)), strict=True):
             ends = np.cumsum([sum(groups[index].scored_lengths) for index in pack.members], dtype=int)
             found.update(zip(pack.members, np.split(logprobs, ends), strict=False))

@@ -15,8 +15,8 @@ class AsyncConfig(Section):
 
 
 class GRPOSection(ScheduleConfig):
-    num_prompts_per_step: Count = 16
-    num_generations_per_prompt: Annotated[Count, Field(ge=2)] = 16
+    num_prompts_per_step: Count = 8
+    num_generations_per_prompt: Annotated[Count, Field(ge=2)] = 8
     updates_per_rollout: Count = 1
     normalize_rewards: bool = True
     use_leave_one_out_baseline: bool = True
