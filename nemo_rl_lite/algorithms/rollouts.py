@@ -106,7 +106,7 @@ class Rollouts:
         going_on = []
         for episode, response in zip(episodes, self.environment.call_all(calls), strict=True):
             episode.timeouts += response is TIMED_OUT
-            if response is None or response is TIMED_OUT:
+            if response in (None, [], TIMED_OUT):
                 continue
             added, ids = self._encode_response(episode, response)
             episode.truncated = len(ids) >= self._room(episode)
@@ -125,9 +125,6 @@ class Rollouts:
         except BadRow as problem:
             raise RunError(f"{self.environment.label} on {episode.prompt.place}: {problem}") from None
         # The template closes the reply, which the model may have done itself.
-        if (
-            episode.tokens[-1] in self.job.encoder.stop_ids
-            and (closer := next((t for t in ids if t in self.job.encoder.stop_ids), None)) is not None
-        ):
-            ids = ids[ids.index(closer) + 1 :]
-        return added, ids
+        stops = self.job.encoder.stop_ids
+        closed = [index + 1 for index, token in enumerate(ids) if token in stops and episode.tokens[-1] in stops]
+        return added, ids[closed[0] :] if closed else ids

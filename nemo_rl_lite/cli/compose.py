@@ -90,13 +90,6 @@ def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
         return _compose("config_file", [], base={}, config_file=node)
 
 
-def _resolve(schema: type[RunConfig], overrides: list[str], base: Any) -> RunConfig:
-    with _blaming("config"):
-        composed = _compose(schema.algorithm, overrides, base=base)
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    return validate(schema, values)
-
-
 def builtin_defaults(algorithm: str) -> dict[str, Any]:
     """Those that differ for the algorithm's built-in data."""
     path = CONFIGS / "builtin" / f"{algorithm}.yaml"
@@ -120,10 +113,13 @@ def load_configs(
         for key, _, value in (text.partition("=") for text in run):
             if value not in (options := _groups(schema).get(key, [value])):
                 raise InputError(f"{key}={value}: should be one of {', '.join(options)}")
-        config = _resolve(schema, run, base)
-        if not config.data.train.is_named and (tuned := builtin_defaults(algorithm)):
-            config = _resolve(schema, run, OmegaConf.merge(defaults, tuned, own))
-        configs.append(config)
+        with _blaming("config"):
+            composed = _compose(algorithm, run, base=base)
+            names_data = any(OmegaConf.select(composed, f"data.train.{key}") for key in ("data_path", "dataset_name"))
+            if not names_data and (tuned := builtin_defaults(algorithm)):
+                composed = _compose(algorithm, run, base=OmegaConf.merge(defaults, tuned, own))
+            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        configs.append(validate(schema, values))
     if multirun:
         sweep = timestamped_folder("sweep")
         folders = [str(Path(config.output_dir or sweep, str(index))) for index, config in enumerate(configs)]

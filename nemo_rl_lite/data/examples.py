@@ -1,7 +1,6 @@
 """Reads a row of any shape into one form: a context, and the replies to it."""
 
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,10 +117,10 @@ def _split_text(fields: _Fields, sides: dict[str, Any]) -> Text:
     """The prompt is the whole words that both texts begin with."""
     texts = [read_text_field(value, name) for name, value in sides.items()]
     shared = os.path.commonprefix(texts)  # noqa: RUF071 - by character
-    if not (prompt := re.sub(r"\s+\S*\Z", "", shared, count=1) if re.search(r"\s", shared) else ""):
-        if shared.isascii():  # other scripts may have no spaces
-            fields.need("prompt", f"{SHAPE}, since the sides do not begin with the same words")
-        prompt = shared
+    prompt = "".join(f"{shared}.".rsplit(maxsplit=1)[:-1])  # the dot stands for the word that they part in
+    if not prompt and shared.isascii():  # other scripts may have no spaces
+        fields.need("prompt", f"{SHAPE}, since the sides do not begin with the same words")
+    prompt = prompt or shared
     return Text(prompt, [text.removeprefix(prompt) for text in texts])
 
 

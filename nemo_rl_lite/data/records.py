@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -112,7 +112,7 @@ class Recorder:
                 raise InputError(f"{row.place}: {problem}. data.on_bad_row=skip skips such rows") from None
             return None, [("skipped as bad", f"{row.place}: {problem}")]
 
-        notes = self._remarks(example, group)
+        notes = list(self._remarks(example, group))
         if self.encoder.appended_eos > appended:
             notes.append("given an EOS, since the chat template ends no reply with a special token")
         if max(group.sequence_lengths, default=len(group.prompt) + 1) > limit:  # a GRPO prompt needs room for a token
@@ -178,25 +178,22 @@ class Recorder:
                 break
         return turns
 
-    def _remarks(self, example: Example | Text, group: Group) -> list[str]:
-        algorithm, is_text = self.recipe.algorithm, isinstance(example, Text)
+    def _remarks(self, example: Example | Text, group: Group) -> Iterator[str]:
+        algorithm = self.recipe.algorithm
         replies = example.replies[: {"dpo": 2, "sft": 1, "grpo": 0}[algorithm]]
-        turns: list[Any] = [*replies] if is_text else [*example.context, *replies]
-        empty = {
-            "assistant" if is_text else t["role"]
-            for t in turns
-            if not (t if is_text else t["content"]).strip() and (is_text or "tool_calls" not in t)
-        }
-        remarks = {
-            "with an empty prompt": "user" in empty,
-            "with an empty reply": "assistant" in empty,
-            "with identical replies, which show no preference": algorithm == "dpo"
-            and len({*map(tuple, group.continuations)}) == 1,
-            "with turns after the last reply, which are left out": algorithm == "sft" and not replies,
-            "with a special token's text, which stays text": self.encoder.holds_special_text(
-                [example.context, replies]
-            ),
-            "run as several sequences, since the chat template rewrites earlier turns": algorithm == "sft"
-            and len(group.continuations) > 1,
-        }
-        return [remark for remark, applies in remarks.items() if applies]
+        if isinstance(example, Text):
+            said = [("assistant", text) for text in example.replies[: len(replies)]]
+        else:
+            turns = [*example.context, *example.replies[: len(replies)]]
+            said = [(turn["role"], turn["content"]) for turn in turns if "tool_calls" not in turn]
+        for role, part in (("user", "prompt"), ("assistant", "reply")):
+            if any(speaker == role and not text.strip() for speaker, text in said):
+                yield f"with an empty {part}"
+        if self.encoder.holds_special_text([example.context, replies]):
+            yield "with a special token's text, which stays text"
+        if algorithm == "dpo" and group.continuations[0] == group.continuations[1]:
+            yield "with identical replies, which show no preference"
+        if algorithm == "sft" and not replies:
+            yield "with turns after the last reply, which are left out"
+        if algorithm == "sft" and len(group.continuations) > 1:
+            yield "run as several sequences, since the chat template rewrites earlier turns"

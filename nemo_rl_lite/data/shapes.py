@@ -110,6 +110,8 @@ def detect_shape(sample: Sequence[Any], columns: Mapping[Any, str | None], algor
         taken = set(found.values()) if ours != "answer" else set()  # an answer may be the completion too
         if ours not in columns and (free := [name for name in names if name in present and name not in taken]):
             found[ours] = free[0]
+    if "input" not in named and found.get("prompt") not in ("instruction", "question"):
+        found.pop("input", None)  # beside a whole prompt, such a column is something else, like a test's input
     if (kind := _choose_kind(found, named, wants_pairs=algorithm == "dpo")) is None:
         return None
 

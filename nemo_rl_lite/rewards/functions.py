@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from nemo_rl_lite.errors import InputError, RunError
@@ -25,17 +25,19 @@ class _OutOfTime(BaseException):
     """Not an Exception, so that the function's own handlers let it pass."""
 
 
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """A signal, since a thread cannot be stopped. It repeats, in case the function swallows one."""
+def _call_within(seconds: float, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """A signal ends it, since a thread cannot be stopped. That repeats, in case the function swallows one."""
 
-    def interrupt(*_: object) -> None:
-        raise _OutOfTime
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if frame and frame.f_code is not _call_within.__code__:  # or else the function has just ended
+            raise _OutOfTime
 
     previous = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)
     try:
-        yield
+        return function(*arguments)
+    except _OutOfTime:
+        return TIMED_OUT
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
@@ -67,11 +69,8 @@ class Function:
         """Takes each call's row, for messages, and its arguments. One that runs out of time gives TIMED_OUT."""
         results = []
         for place, arguments in calls:
-            try:
-                with self._blaming(place), _time_limit(self.seconds):
-                    results.append(self.function(*arguments))
-            except _OutOfTime:
-                results.append(TIMED_OUT)
+            with self._blaming(place):
+                results.append(_call_within(self.seconds, self.function, arguments))
         if any(map(inspect.isawaitable, results)):
             return _event_loop().run(self._await_all([place for place, _ in calls], results))
         return results

@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_rl_lite.config.grpo import GRPOSection
@@ -14,6 +14,7 @@ from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.rewards import builtin
 from nemo_rl_lite.rewards.functions import TIMED_OUT, Function, load_function
+from nemo_rl_lite.terminal import say
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,28 @@ class WeightedRewards:
         self._weights = config.reward_weights or [1.0] * len(self.names)
         self._builtin = [text for text in config.rewards if text in known]
 
+    def _unreadable(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Describes each answer that the math reward could never match."""
+        if "math" not in self._builtin:
+            return []
+        parser = replace(self._functions["math"], function=builtin.parse_gold)
+        parsed = parser.call_all([(prompt.place, (prompt.answer,)) for prompt in prompts])
+        return [
+            f"{prompt.place}: the math reward finds no number or formula in the answer {prompt.answer!r:.60}"
+            for prompt, values in zip(prompts, parsed, strict=True)
+            if values is TIMED_OUT or not values
+        ]
+
     def check_answers(self, prompts: Sequence[Prompt]) -> None:
-        """Refuses answers that the math reward could never match."""
-        for prompt in prompts if "math" in self._builtin else ():
-            if not builtin.parse_gold(prompt.answer or ""):
-                raise InputError(
-                    f"{prompt.place}: the math reward finds no number or formula in the answer {prompt.answer!r:.60}; "
-                    "grpo.rewards names others, such as exact_match"
-                )
+        if len(problems := self._unreadable(prompts)) > len(prompts) / 2:
+            raise InputError(
+                f"{problems[0]}, nor in most others; grpo.rewards names other rewards, such as exact_match"
+            )
 
     def score(self, replies: Sequence[tuple[Prompt, list[Message], str]]) -> list[Score]:
         """Takes each reply's row, the messages before it, and its text."""
+        if problems := self._unreadable(list({prompt.place: prompt for prompt, _, _ in replies}.values())):
+            say(f"Warning: {len(problems)} row(s) can only score 0; the first: {problems[0]}")
         columns, timeouts = [], [0] * len(replies)
         for function in self._functions.values():
             # A user's function gets copies, so that what it changes reaches no other.

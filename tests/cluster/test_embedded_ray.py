@@ -1,4 +1,4 @@
-"""examples/run_dpo.py as a user starts it: it stays on loopback, and leaves no process behind."""
+"""The examples as a user starts them: they stay on loopback, and leave no process behind."""
 
 import ipaddress
 import os
@@ -17,6 +17,12 @@ import pytest
 from tests.support.runs import read_metrics
 
 EXAMPLE = [sys.executable, str(Path(__file__).parents[2] / "examples/run_dpo.py")]
+GRPO = [
+    sys.executable,
+    EXAMPLE[1].replace("run_dpo", "run_grpo"),
+    "grpo.async_grpo.enabled=true",
+    "grpo.num_prompts_per_step=2",
+]
 # With no other interface, a fault shows in the trace without anything leaving the machine.
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -63,15 +69,21 @@ def test_the_trace_reader_can_fail():
     assert beyond_loopback("\n".join([near, far, lookup])) == [far, lookup]
 
 
-def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, env):
+@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.vllm)])
+def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, env, algorithm):
     if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs strace, ip and network namespaces")
     trace, run = tmp_path / "trace", tmp_path / "run"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", trace]
-    settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={run}", "dpo.max_num_steps=2"]
+    settings = [f"policy.model_name={tiny_model('wide llama')}", f"output_dir={run}", f"{algorithm}.max_num_steps=2"]
     settings += ["cluster.gpus_per_node=0", "cluster.cpu_workers_per_node=2"]
     done = subprocess.run(
-        [*ISOLATED, *strace, *EXAMPLE, *settings],
+        [
+            *ISOLATED,
+            *strace,
+            *(EXAMPLE if algorithm == "dpo" else [*GRPO, "policy.generation.backend=vllm"]),
+            *settings,
+        ],
         env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -80,25 +92,42 @@ def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, e
     )
     assert done.returncode == 0, done.stderr
     assert "wandb: offline, since nobody is logged in" in done.stdout
-    assert read_metrics(run)[1]["train/ref_logprob_max_abs_diff"] == 0
+    _, first, second = read_metrics(run)
+    assert (
+        first["train/ref_logprob_max_abs_diff"] == 0 if algorithm == "dpo" else second["train/weight_version_lag"] == 1
+    )
     assert "127.0.0.1" in trace.read_text()
     assert beyond_loopback(trace.read_text()) == []
     assert_all_ended(env)
 
 
 @pytest.mark.parametrize(
-    ("after", "send", "code"),
+    ("algorithm", "after", "send", "code"),
     [
-        ("step 2/", lambda pid: os.killpg(pid, signal.SIGINT), 130),  # a terminal signals the whole process group
-        ("Workers:", lambda pid: os.killpg(pid, signal.SIGINT), 130),
-        ("step 2/", lambda pid: os.kill(pid, signal.SIGTERM), 143),
+        (
+            "dpo",
+            "step 2/",
+            lambda pid: os.killpg(pid, signal.SIGINT),
+            130,
+        ),  # a terminal signals the whole process group
+        ("dpo", "Workers:", lambda pid: os.killpg(pid, signal.SIGINT), 130),
+        ("dpo", "step 2/", lambda pid: os.kill(pid, signal.SIGTERM), 143),
+        ("grpo", "step 2/", lambda pid: time.sleep(0.05) or os.killpg(pid, signal.SIGINT), 130),
     ],
-    ids=["ctrl-c in training", "ctrl-c in start-up", "sigterm"],
+    ids=["ctrl-c in training", "ctrl-c in start-up", "sigterm", "ctrl-c while sampling and training"],
 )
-def test_an_interrupted_run_leaves_no_process(tiny_model, tmp_path, env, after, send, code):
-    settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}/run", "dpo.max_num_epochs=1000"]
+def test_an_interrupted_run_leaves_no_process(tiny_model, tmp_path, env, algorithm, after, send, code):
+    settings = [
+        f"policy.model_name={tiny_model('llama')}",
+        f"output_dir={tmp_path}/run",
+        f"{algorithm}.max_num_epochs=1000",
+    ]
     with subprocess.Popen(
-        [*EXAMPLE, *settings, "cluster.gpus_per_node=0"],
+        [
+            *(EXAMPLE if algorithm == "dpo" else [*GRPO, "policy.generation.backend=transformers"]),
+            *settings,
+            "cluster.gpus_per_node=0",
+        ],
         env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from nemo_rl_lite.algorithms.dpo import run_dpo
+from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.errors import InputError
-from tests.support.runs import local_config, read_metrics
+from tests.support.runs import grpo_config, local_config, read_metrics
 
 TWO_NODES = """
 import sys
@@ -25,11 +26,16 @@ cluster.shutdown()
 """
 
 
-def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("algorithm", ["dpo", "grpo"])
+def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeypatch, algorithm):
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
     for name, value in (settings | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token"}).items():
         monkeypatch.setenv(name, value)
-    alone = run_dpo(local_config(tiny_model("llama"), tmp_path / "alone"))
+    if algorithm == "dpo":
+        alone, layout = run_dpo(local_config(tiny_model("llama"), tmp_path / "alone")), []
+    else:
+        alone = run_grpo(grpo_config(tiny_model("llama"), tmp_path / "alone", "policy.generation.backend=transformers"))
+        layout = ["policy.generation.colocated={enabled:false,resources:{num_nodes:1}}"]  # a node for each side
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
         address = cluster.stdout.readline().strip()
@@ -38,12 +44,12 @@ def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeyp
             sys.executable,
             "-m",
             "nemo_rl_lite.cli",
-            "dpo",
+            algorithm,
             "--config",
             alone / "config.yaml",
             "output_dir=joined",
         ]
-        command += ["cluster.launcher=ray", f"cluster.address={address}", "cluster.num_nodes=2"]
+        command += ["cluster.launcher=ray", f"cluster.address={address}", "cluster.num_nodes=2", *layout]
         subprocess.run(command, cwd=tmp_path, check=True, timeout=180)
     for got, want in zip(read_metrics(tmp_path / "joined"), read_metrics(alone), strict=True):
         names = [name for name in want if name.startswith(("train/", "validation/"))]

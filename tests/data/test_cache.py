@@ -9,7 +9,7 @@ from tests.support.data import load
 from tests.support.runs import write_jsonl
 from tests.support.tiny import CHATML, tiny_tokenizer
 
-ROWS = [{"prompt": f"What is {n}?", "chosen": "z " * (n % 30), "rejected": "Maybe"} for n in range(200)]
+ROWS = [{"prompt": f"What is {n}?", "chosen": "z " * (n % 30), "rejected": n / 4} for n in range(200)]
 
 
 @pytest.fixture

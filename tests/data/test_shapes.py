@@ -58,7 +58,7 @@ SINGLES = {
     "alpaca with input": lambda q, a: dict(
         zip(("instruction", "input"), q.split("\n\n"), strict=True), output=a, text="?"
     ),
-    "prompt and completion": lambda q, a: {"prompt": q, "completion": a},
+    "prompt and completion": lambda q, a: {"prompt": q, "completion": a, "input": "for a reward"},
     "prompt and completion as messages": lambda q, a: {"prompt": [user(q)], "completion": [assistant(a)]},
     "messages and response": lambda q, a: {"messages": [user(q)], "response": a},
     "input and output": lambda q, a: {"input": q, "output": a},
