@@ -37,5 +37,5 @@ def _verifiable(count: int) -> Rows:
 
 def builtin_rows(algorithm: str) -> tuple[Rows, Rows]:
     """Training and validation rows."""
-    rows, held_out = (_verifiable(340), 100) if algorithm == "grpo" else (_sums(128), 32)
+    rows, held_out = (_verifiable(292), 100) if algorithm == "grpo" else (_sums(128), 32)
     return rows[:-held_out], rows[-held_out:]
