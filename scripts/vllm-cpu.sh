@@ -41,7 +41,8 @@ if [ ! -f "$cache/kernels.so" ]; then
   g++ -shared -fopenmp ./*.o -L"$site/torch/lib" -ltorch -ltorch_cpu -lc10 -o kernels.so
   mkdir -p "$cache" && cp kernels.so "$cache/partial.so" && mv "$cache/partial.so" "$cache/kernels.so"
 fi
-# vLLM picks one of these names by the processor. AVX2 code runs on all three kinds.
-for name in _C _C_AVX2 _C_AVX512; do
-  cp --remove-destination "$cache/kernels.so" "$site/vllm/$name.abi3.so"
-done
+cp "$cache/kernels.so" "$site/vllm/_C_AVX2.abi3.so"
+# On a newer processor vLLM would ask for AVX-512 and AMX kernels, which this build lacks. AVX2 code runs there too.
+newer='torch\.cpu\._is_(avx512|amx)[a-z0-9_]*_supported\(\)'
+grep -rlE --include='*.py' "$newer" "$site/vllm" >asking || true # none on a second run
+xargs -r sed -i -E "s/$newer/False/g" <asking

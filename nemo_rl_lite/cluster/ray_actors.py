@@ -29,9 +29,8 @@ class _PolicyActor(SourceWorker):
     def rendezvous(self, single_node: bool) -> str:
         """A new meeting point, which rank 0 will host."""
         if single_node:  # a file needs no open port. It lies with Ray's own, since an actor is killed without notice
-            descriptor, path = tempfile.mkstemp(
-                dir=os.path.dirname(ray.get_runtime_context().worker.node.get_logs_dir_path())
-            )
+            logs = ray.get_runtime_context().worker.node.get_logs_dir_path()
+            descriptor, path = tempfile.mkstemp(dir=os.path.dirname(logs))
             os.close(descriptor)
             return f"file://{path}"
         with socket.socket() as listener:
@@ -52,12 +51,8 @@ class _Reservation:
         self.actors: list[Any] = []
 
     def start(self, actor_class: type, node: int, gpus: int, threads: int, variables: dict[str, str]) -> Any:
-        variables = (
-            variables
-            | _HUGE_PAGES
-            | {"OMP_NUM_THREADS": str(threads)}
-            | (SINGLE_NODE_ENV if self.whole.nodes == 1 else {})
-        )
+        variables = {**variables, **_HUGE_PAGES, "OMP_NUM_THREADS": str(threads)}
+        variables |= SINGLE_NODE_ENV if self.whole.nodes == 1 else {}
         remote_class: Any = ray.remote(actor_class)
         options = remote_class.options(
             num_cpus=0,

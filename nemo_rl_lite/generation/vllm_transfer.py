@@ -62,9 +62,8 @@ class BucketTransfer(WeightTransferEngine):
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
         self._knows_sources = True
-        if (
-            self.device.type == "cpu"
-        ):  # vLLM 0.31 packs experts for its CPU kernel at the first load, and not on a reload
+        # vLLM 0.31 packs experts for its CPU kernel at the first load, and not on a reload.
+        if self.device.type == "cpu":
             for layer in self.model.modules():
                 kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
                 if kernel and "w13_weight" in layer._parameters:

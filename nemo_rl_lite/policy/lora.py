@@ -35,14 +35,13 @@ class Adapters:
         import peft
 
         targets = _targets(model, layers, config.target_modules)
-        self._transposed = any(type(module) is Conv1D for module in targets.values())
-        options = {"r": config.dim, "lora_alpha": config.alpha, "fan_in_fan_out": self._transposed}
+        transposed = any(type(module) is Conv1D for module in targets.values())
+        options = {"r": config.dim, "lora_alpha": config.alpha, "target_modules": list(targets)}
+        settings = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=transposed, **options)
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
-                self._peft = peft.get_peft_model(
-                    model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=list(targets), **options)
-                ).eval()
+                self._peft = peft.get_peft_model(model, settings).eval()
         except ValueError as error:
             raise InputError(f"{_KEY}.target_modules: {summarize(error)}") from None
         self._adapted = {name: model.get_submodule(name) for name in targets}
