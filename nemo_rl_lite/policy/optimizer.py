@@ -28,6 +28,18 @@ def _split(exact: Tensor, weight: Tensor, remainder: Tensor) -> None:
     remainder.copy_(bits - rounded)
 
 
+def _first_remainder(weight: Tensor) -> Tensor:
+    """Spreads the weights evenly within their rounding steps, which changes none of them.
+
+    From the middle, none would move until its updates added up to half a step, which can take hundreds of steps. So
+    spread, the right share of them moves from the first. It is a hash, to be the same however the rows are sharded.
+    """
+    bits = weight.view(torch.int16).int() & 0x7FFF
+    columns = torch.arange(weight.shape[-1], dtype=torch.int32, device=weight.device) if weight.dim() > 1 else 0
+    spread = (((bits << 16) ^ bits ^ columns) * 0x61C88647) >> 16  # Fibonacci hashing, in wrapping int32
+    return spread.masked_fill_(bits == 0, 0).short()
+
+
 class CompensatedAdamW:
     """torch's fused AdamW. A bf16 weight also keeps the 16 bits that rounding took off, so it steps as fp32 would.
 
@@ -44,7 +56,7 @@ class CompensatedAdamW:
             state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
             state["step"] = weight.new_zeros((), dtype=torch.float32)
             if weight.dtype == torch.bfloat16:
-                state["remainder"] = torch.zeros_like(weight, dtype=torch.int16)
+                state["remainder"] = _first_remainder(weight.detach())
             self._state[parameter] = state
         return self._state[parameter]
 

@@ -11,11 +11,28 @@ from tests.support.runs import load_policy
 from tests.support.tiny import random_pairs
 
 
+def master(weight):
+    """The fp32 value that the optimizer starts a weight from."""
+    remainder = CompensatedAdamW([weight], AdamWConfig()).state_of(weight).get("remainder", 0)
+    return (weight.detach().float().view(torch.int32) + remainder).view(torch.float32)
+
+
+def test_bf16_weights_follow_small_updates_on_average_from_the_first_step():
+    start = torch.randn(300, 400, generator=torch.Generator().manual_seed(0)).mul(0.2).bfloat16()
+    start[0, :2] = torch.tensor([0.0, -0.0])
+    weight = nn.Parameter(start.clone())
+    assert torch.equal(master(weight)[100:], master(nn.Parameter(start[100:])))  # a shard
+    optimizer, weight.grad = CompensatedAdamW([weight], AdamWConfig()), torch.ones_like(weight)
+    assert optimizer.step(0.0) == 1
+    optimizer.step(1e-5)
+    assert (start.double() - weight.double()).mean().item() == pytest.approx(1e-5, rel=0.1)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_steps_and_clips_as_torch_does_in_fp32(dtype):
     torch.manual_seed(0)
     ours = nn.Parameter(torch.randn(500).to(dtype))
-    theirs = nn.Parameter(ours.detach().float().clone())
+    theirs = nn.Parameter(master(ours))
     config = AdamWConfig(lr=1e-2, weight_decay=0.1, betas=(0.8, 0.95), eps=1e-3)
     optimizer, oracle = CompensatedAdamW([ours], config), torch.optim.AdamW([theirs], **config.model_dump())
     for step in range(30):
@@ -30,12 +47,13 @@ def test_steps_and_clips_as_torch_does_in_fp32(dtype):
 
 def test_bf16_keeps_updates_far_below_its_rounding():
     weight, plain = (nn.Parameter(torch.tensor([1.0, -1.0], dtype=torch.bfloat16)) for _ in range(2))
-    wide = nn.Parameter(weight.detach().float())
+    start = master(weight)
+    wide = nn.Parameter(start.clone())
     optimizer, stalled = (
         CompensatedAdamW([weight, wide], AdamWConfig()),
         torch.optim.AdamW([plain], 1e-6, weight_decay=0),
     )
-    for step in range(1, 4001):
+    for step in range(1, 8001):
         for parameter in (weight, wide, plain):
             parameter.grad = parameter.detach().sign()
         optimizer.step(1e-6)
@@ -43,8 +61,9 @@ def test_bf16_keeps_updates_far_below_its_rounding():
         if step == 100:
             exact = (weight.float().view(torch.int32) + optimizer._state[weight]["remainder"]).view(torch.float32)
             assert torch.equal(exact, wide)
-            assert 1 - exact[0].item() == pytest.approx(1e-4, rel=0.02)
-    assert weight.tolist() == [1 - 2**-8, 2**-8 - 1]
+            assert (start - exact)[0].item() == pytest.approx(1e-4, rel=0.02)
+    assert torch.equal(weight, wide.bfloat16())
+    assert weight.abs().max() < 1
     assert plain.tolist() == [1.0, -1.0]
 
 
@@ -68,6 +87,7 @@ def test_bfloat16_learns_at_a_rate_where_plain_bf16_adamw_stalls(local_group, ti
     groups, lr, steps, falls = random_pairs(4), 3e-5, 150, {}
     for name in ("float32", "bfloat16", "bfloat16 uncompensated"):
         if name.endswith("uncompensated"):  # its embeddings are still fp32
+            monkeypatch.setattr(optimizer_module, "_join", lambda weight, remainder: weight.float())
             monkeypatch.setattr(optimizer_module, "_split", lambda exact, weight, remainder: weight.copy_(exact))
         policy, losses = load_policy(local_group, tiny_model("llama"), name.split()[0], tokens=4096, reference=None), []
         for _ in range(steps):
