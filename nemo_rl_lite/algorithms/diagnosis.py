@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from nemo_rl_lite.algorithms.rollouts import Rollouts, as_group
+from nemo_rl_lite.batch import Group
 from nemo_rl_lite.cluster.policy import Policy
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.data.records import Prompt
@@ -34,18 +35,23 @@ def split_error(
 ) -> Split:
     """The engines must hold the policy's present weights.
 
-    Sampling again from those, past every cache, leaves out what stale weights did. Forward passes in float32 and in
-    each side's dtype then show how much of the rest rounding explains.
+    The same seeds, sampled with the engines' caches and past them, show what stale weights do. Forward passes in
+    float32 and in each side's dtype then show how much of the rest rounding explains.
     """
-    count = min(rollouts.config.grpo.num_generations_per_prompt, SEQUENCES)
-    episodes = rollouts.sample(stream, prompts[: SEQUENCES // count], count, sampling, use_cache=False)
+    config = rollouts.config.grpo
+    count = min(config.num_generations_per_prompt, SEQUENCES)
+
+    def sample(use_cache: bool) -> list[Group]:
+        groups = rollouts.sample(stream, prompts[: SEQUENCES // count], count, sampling, use_cache)
+        return [as_group(episodes, [0.0] * count) for episodes in groups]
+
+    cached, uncached = sample(use_cache=True), sample(use_cache=False)
     rollouts.sampler.sleep()
-    fresh, trainer, sampler = policy.distances(
-        [as_group(g, [0.0] * count) for g in episodes], sampling, rollouts.sampler.dtype
-    )
-    fresh = min(fresh, error)
+    fresh, trainer, sampler = policy.distances(uncached, sampling, rollouts.sampler.dtype)
+    # Only the step's own rollout had the lag of an asynchronous run.
+    stale = error if config.async_grpo.enabled else policy.distances(cached, sampling, None)[0]
     dtype = min(math.hypot(trainer, sampler), fresh)  # the two sides round independently
-    return Split(error - fresh, dtype, fresh - dtype, trainer, sampler)
+    return Split(max(0.0, stale - fresh), dtype, fresh - dtype, trainer, sampler)
 
 
 def explain(split: Split, config: GRPOConfig, backend: str) -> str:

@@ -187,8 +187,8 @@ class GRPO:
             self._has_explained, gap = True, metrics["train/refit_logprob_mean_abs_error"]
             split = split_error(gap, self.policy, self.rollouts, (step, 0), self._prompts, self.sampling)
             say(
-                f"Warning: at step {step}, token_mult_prob_error is {error:.5g}, over {threshold:g}. "
-                f"The sampler's and the trainer's logprobs differ by {gap:.2g} a token:\n"
+                f"Warning: at step {step}, token_mult_prob_error is {error:.7g}, over {threshold:g}. "
+                "Measured again, a token's logprob in the sampler and in the trainer differs by:\n"
                 + explain(split, self.config, self.sampler.backend)
             )
             self._mismatched = self.sampler.refit(version=step)  # which wakes it

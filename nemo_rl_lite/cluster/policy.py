@@ -85,7 +85,7 @@ class Policy:
             found.update(zip(pack.members, np.split(logprobs, ends), strict=False))
         return [found[index] for index in range(len(groups))]
 
-    def distances(self, groups: Sequence[Group], sampling: Sampling, sampler_dtype: torch.dtype) -> list[float]:
+    def distances(self, groups: Sequence[Group], sampling: Sampling, sampler_dtype: torch.dtype | None) -> list[float]:
         """The workers' `Distances`, as means over all tokens."""
         sums = self._workers.call("measure_distances", sampling, sampler_dtype, each=self._plan(groups))
         return (np.sum(sums, axis=0) / Totals.of(groups).tokens).tolist()

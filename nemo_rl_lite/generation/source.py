@@ -68,13 +68,16 @@ class SourceWorker(PolicyWorker):
     def release_cached_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def measure_distances(self, packs: list[Pack], sampling: Sampling, sampler_dtype: torch.dtype) -> Distances:
-        """The packs hold the sampler's logprobs."""
+    def measure_distances(self, packs: list[Pack], sampling: Sampling, sampler_dtype: torch.dtype | None) -> Distances:
+        """The packs hold the sampler's logprobs. With no `sampler_dtype`, rounding is not measured."""
         packs = [pack.to(self.device) for pack in packs]
         sampled = [pack.values.get("sampler_logprobs") for pack in packs]
         trained = [scores.filtered for scores in self.score(self.policy, packs, sampling)]
-        exact = trained if self.dtypes.compute == torch.float32 else self._score_in(torch.float32, packs, sampling)
-        rounded = exact if sampler_dtype == torch.float32 else self._score_in(sampler_dtype, packs, sampling)
+        exact = rounded = trained
+        if sampler_dtype and self.dtypes.compute != torch.float32:
+            exact = rounded = self._score_in(torch.float32, packs, sampling)
+        if sampler_dtype and sampler_dtype != torch.float32:
+            rounded = self._score_in(sampler_dtype, packs, sampling)
 
         def distance(first: list, second: list[Tensor]) -> float:
             pairs = zip(first, second, packs, strict=True)

@@ -231,6 +231,7 @@ def test_a_high_error_is_given_its_cause_once_and_the_run_is_not_disturbed(
     )
     printed = capsys.readouterr().out
     assert printed.count("Warning") == printed.count(f"The main cause is {advice}") == 1
+    assert ("  weights: 0 (" in printed) == (not advice.startswith("weights"))
     assert column(explained, "grad_norm") == column(quiet, "grad_norm")
 
 
