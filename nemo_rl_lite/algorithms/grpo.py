@@ -149,11 +149,14 @@ class GRPO:
         if not groups:
             say(f"Step {step} made no update: dynamic sampling or overlong filtering left no completion")
             return {}
-        updates = [
-            self.policy.run_batch(groups, self.loss_fn, backward=True, sampling=self.sampling, again=update > 0)
-            | self.policy.step(lr)
-            for update in range(self.config.grpo.updates_per_rollout)
-        ]
+        updates = []
+        for update in range(self.config.grpo.updates_per_rollout):
+            metrics = self.policy.run_batch(
+                groups, self.loss_fn, backward=True, sampling=self.sampling, again=update > 0
+            )
+            if not (update or self.config.grpo.async_grpo.enabled):
+                self._explain_gap(step, in_section("train", metrics))  # while the weights are still those that sampled
+            updates.append(metrics | self.policy.step(lr))
         return {name: sum(metrics[name] for metrics in updates) / len(updates) for name in updates[0]}
 
     def _log_samples(self, step: int, rollout: Rollout) -> None:
@@ -182,17 +185,23 @@ class GRPO:
         self._stop_if_mismatched()
         if timeouts := metrics["train/reward_timeouts"]:
             say(f"Step {step}: {timeouts} call(s) passed grpo.reward_timeout_seconds, and scored 0 or ended an episode")
+        if self.config.grpo.async_grpo.enabled:  # only between steps are the engines free
+            self._explain_gap(step, metrics)
+
+    def _explain_gap(self, step: int, metrics: Metrics) -> None:
         error, threshold = metrics.get("train/token_mult_prob_error", 1.0), error_threshold(self.config)
-        if error > threshold and not self._has_explained:
-            self._has_explained, gap = True, metrics["train/refit_logprob_mean_abs_error"]
-            split = split_error(gap, self.policy, self.rollouts, (step, 0), self._prompts, self.sampling)
-            say(
-                f"Warning: at step {step}, token_mult_prob_error is {error:.7g}, over {threshold:g}. "
-                "Measured again, a token's logprob in the sampler and in the trainer differs by:\n"
-                + explain(split, self.config, self.sampler.backend)
-            )
-            self._mismatched = self.sampler.refit(version=step)  # which wakes it
+        if self._has_explained or not error > threshold:
+            return
+        self._has_explained, gap = True, metrics["train/refit_logprob_mean_abs_error"]
+        if self.sampler.takes_turns:  # so it is asleep, and a refit wakes it
+            self._mismatched = self.sampler.refit(version=step - 1)
             self._stop_if_mismatched()
+        split = split_error(gap, self.policy, self.rollouts, (step, 0), self._prompts, self.sampling)
+        say(
+            f"Warning: at step {step}, token_mult_prob_error is {error:.7g}, over {threshold:g}. "
+            "Measured again, a token's logprob in the sampler and in the trainer differs by:\n"
+            + explain(split, self.config, self.sampler.backend)
+        )
 
     def _stop_if_mismatched(self) -> None:
         if names := self._mismatched:

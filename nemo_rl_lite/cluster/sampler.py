@@ -81,7 +81,7 @@ class Sampler:
     ) -> None:
         self._workers, self._engines, policy = workers, engines, config.policy
         self.backend = backend
-        self._takes_turns = (
+        self.takes_turns = (
             engines.on_gpus and policy.generation.colocated.enabled and not config.grpo.async_grpo.enabled
         )
         self.dtype, reason = _sampler_dtype(config, engines)
@@ -119,12 +119,12 @@ class Sampler:
         return link.kind
 
     def _free_gpus(self) -> None:
-        if self._takes_turns:
+        if self.takes_turns:
             self._workers.call("release_cached_memory")
 
     def sleep(self) -> None:
         """Until the next refit. It matters only where the engines and the policy share GPUs."""
-        if self._takes_turns:
+        if self.takes_turns:
             self._engines.call("sleep")
 
     def refit(self, version: int) -> list[str]:
