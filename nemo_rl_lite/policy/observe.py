@@ -26,8 +26,9 @@ def observe_dtypes(scorer: Scorer, optimizer: CompensatedAdamW, device: torch.de
     def noting(part: str, role: str) -> Any:
         return lambda tensor: seen[part, role].add(tensor.dtype)
 
-    def note_operands(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        seen["layers", "products"].update(tensor.dtype for tensor in (inputs[0], module.weight, output))
+    def note_operands(module: Any, inputs: tuple[Tensor, ...], output: object) -> None:
+        # A subclass may return more than its product, as some experts' routers do.
+        seen["layers", "products"].update(x.dtype for x in (*inputs, module.weight, output) if isinstance(x, Tensor))
 
     for group in (*layers, cast(FSDPModule, scorer)):  # FSDP shows such a hook each reduction's result
         group.set_all_reduce_hook(noting("embeddings" if group is scorer else "layers", "reduction"))

@@ -71,7 +71,8 @@ def check(workers, model_type, folder):
             policy = load_policy(workers, folder)
     except InputError as error:
         return "refused", str(error)
-    assert policy.run_batch(groups, DPO_LOSS, backward=True)["ref_logprob_max_abs_diff"] == 0, "not exact"
+    first = policy.run_batch(groups, DPO_LOSS, backward=True)
+    assert first["ref_logprob_max_abs_diff"] == 0, "not exact"
     workers.worker.optimizer.zero_grad()
     model = drift(workers.worker.policy.model)
     assert abs(policy.run_batch(groups, DPO_LOSS, backward=True)["loss"] - loss) < 1e-5, "another loss"
@@ -80,6 +81,10 @@ def check(workers, model_type, folder):
         {name: gradient for name, gradient in gradients.items() if gradient is not None},
         tolerance=1e-3,
     )
+    with contextlib.redirect_stdout(io.StringIO()):
+        rounded = load_policy(workers, folder, "bfloat16").run_batch(groups, DPO_LOSS, backward=True)
+    assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"
+    assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < 0.02, "another likelihood in bfloat16"
     if workers.worker.policy.shares_prompts:
         return "packed", ""
     return "unpacked", notes.getvalue().partition("share a pack: ")[2].splitlines()[0]

@@ -43,6 +43,7 @@ FAMILIES = {
     "gemma3": ("gemma3_text", _ALTERNATING),
     "gpt2": ("gpt2", {"n_positions": 96, "resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}),
     "mixtral": ("mixtral", {**_EXPERTS, "output_router_logits": True, "router_jitter_noise": 0.3}),
+    "phimoe": ("phimoe", _EXPERTS),  # its router is a subclass of Linear that returns a tuple
     "bamba": ("bamba", _MAMBA),
     "olmo2": ("olmo2", {}),
     "granite": ("granite", {"logits_scaling": 4.0}),
