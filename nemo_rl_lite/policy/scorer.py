@@ -1,5 +1,6 @@
 """The one forward pass that serves the policy, the reference and validation."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.ops.logprobs import LogitTransform, Scores, token_scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.attention import attending_within
@@ -72,4 +74,10 @@ class Scorer(nn.Module):
                 self.model(input_ids=ids[None], attention_mask=no_padding, use_cache=False, **positions)
         except _ReachedHead as reached:
             return reached.args[0][0]
+        except RuntimeError as error:
+            # A few models mix fp32 buffers or state into their activations, some only past a certain length.
+            if self.compute == torch.float32 or not re.search("scalar type|same dtype", summarize(error)):
+                raise
+            name = type(self.model).__name__
+            raise InputError(f"{name} cannot compute in bf16: {summarize(error)}. Use precision=float32") from error
         raise NotImplementedError("its forward pass does not call its output head")

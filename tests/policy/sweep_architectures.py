@@ -81,8 +81,11 @@ def check(workers, model_type, folder):
         {name: gradient for name, gradient in gradients.items() if gradient is not None},
         tolerance=1e-3,
     )
-    with contextlib.redirect_stdout(io.StringIO()):
-        rounded = load_policy(workers, folder, "bfloat16").run_batch(groups, DPO_LOSS, backward=True)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            rounded = load_policy(workers, folder, "bfloat16").run_batch(groups, DPO_LOSS, backward=True)
+    except InputError as error:
+        return "fp32 only", str(error)
     assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"
     assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < 0.02, "another likelihood in bfloat16"
     if workers.worker.policy.shares_prompts:

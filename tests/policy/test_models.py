@@ -10,7 +10,7 @@ from nemo_rl_lite.policy.patch import patch_norms
 from nemo_rl_lite.policy.pretrained import load_model
 from nemo_rl_lite.policy.probe import build_scorer
 from tests.support.oracle import assert_gradients_close, drift, stock_logprobs, stock_loss_and_gradients, stock_model
-from tests.support.runs import DPO_LOSS, load_policy
+from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
 from tests.support.tiny import FAMILIES, VOCABULARY, random_pairs
 
 UNPACKED = {
@@ -41,6 +41,22 @@ def test_length_dependent_rope_packs_while_no_sequence_can_reach_the_switch(tiny
 def test_a_model_that_is_not_causal_is_refused_by_name(tiny_model):
     with pytest.raises(InputError, match=r"BertLMHeadModel is not supported: .*not causal"):
         build_scorer(load_model(tiny_model("bert")), 64)
+
+
+def test_a_model_that_cannot_compute_in_bf16_is_refused_with_the_precision_that_works(local_group, tiny_model):
+    with pytest.raises(InputError, match=r"^XGLMForCausalLM cannot compute in bf16: .*precision=float32$"):
+        load_policy(local_group, tiny_model("xglm"), "bfloat16-mixed")
+    assert_exact_first_step(load_policy(local_group, tiny_model("xglm"), "float32"))
+
+
+def test_another_failure_in_bf16_is_not_blamed_on_the_precision(local_group, tiny_model, monkeypatch):
+    def failing(self, **kwargs):
+        raise RuntimeError("out of memory")
+
+    policy = load_policy(local_group, tiny_model("llama"), "bfloat16")
+    monkeypatch.setattr(LlamaModel, "forward", failing)
+    with pytest.raises(RuntimeError, match=r"^out of memory$"):
+        policy.run_batch(random_pairs(2), DPO_LOSS, backward=True)
 
 
 def test_an_unknown_change_to_the_logits_is_refused_by_name(tiny_model, monkeypatch):

@@ -60,6 +60,7 @@ FAMILIES = {
 # vLLM's CPU attention takes no narrower head. With one key head, tensor-parallel ranks must share it.
 _WIDE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 _OTHERS = {"deep llama": ("llama", _WIDE | {"num_hidden_layers": 24})}
+_OTHERS["xglm"] = ("xglm", {"attention_heads": 4, "ffn_dim": 48})  # adds an fp32 buffer to its embeddings
 _OTHERS["untied llama"] = ("llama", {"tie_word_embeddings": False})
 _OTHERS |= {
     f"wide {name}": (FAMILIES[name][0], FAMILIES[name][1] | _WIDE) for name in ("llama", "qwen2", "gpt2", "mixtral")
