@@ -35,7 +35,7 @@ def test_it_is_exact_when_compiled(local_group, tiny_model):
     assert_exact_first_step(load_policy(local_group, tiny_model("llama"), "bfloat16-mixed", lora=lora, compile=True))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "falcon", "phimoe"])
 def test_the_adapter_and_the_merged_model_are_what_was_trained(local_group, tiny_model, tmp_path, family):
     groups, policy = random_pairs(5), load_policy(local_group, tiny_model(family), lora=LORA)
     for _ in range(2):

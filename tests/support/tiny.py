@@ -61,6 +61,7 @@ FAMILIES = {
 _WIDE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 _OTHERS = {"deep llama": ("llama", _WIDE | {"num_hidden_layers": 24})}
 _OTHERS["xglm"] = ("xglm", {"attention_heads": 4, "ffn_dim": 48})  # adds an fp32 buffer to its embeddings
+_OTHERS["falcon"] = ("falcon", {"head_dim": None})  # its linears are a subclass
 _OTHERS["untied llama"] = ("llama", {"tie_word_embeddings": False})
 _OTHERS |= {
     f"wide {name}": (FAMILIES[name][0], FAMILIES[name][1] | _WIDE) for name in ("llama", "qwen2", "gpt2", "mixtral")
@@ -93,7 +94,8 @@ def tiny_tokenizer(template=CHATML, metaspace=False):
 def save_tiny_model(family, folder):
     model_type, extras = (FAMILIES | _OTHERS)[family]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**_SMALL, **extras}))
+    settings = {key: value for key, value in (_SMALL | extras).items() if value is not None}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # norms start at 1 and biases at 0, where mistakes would not show
