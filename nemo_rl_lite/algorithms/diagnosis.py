@@ -45,11 +45,12 @@ def split_error(
         groups = rollouts.sample(stream, prompts[: SEQUENCES // count], count, sampling, use_cache)
         return [as_group(episodes, [0.0] * count) for episodes in groups]
 
-    cached, uncached = sample(use_cache=True), sample(use_cache=False)
+    # Only the step's own rollout had the lag of an asynchronous run, so there its error is the stale one.
+    cached = None if config.async_grpo.enabled else sample(use_cache=True)
+    uncached = sample(use_cache=False)
     rollouts.sampler.sleep()
     fresh, trainer, sampler = policy.distances(uncached, sampling, rollouts.sampler.dtype)
-    # Only the step's own rollout had the lag of an asynchronous run.
-    stale = error if config.async_grpo.enabled else policy.distances(cached, sampling, None)[0]
+    stale = error if cached is None else policy.distances(cached, sampling, None)[0]
     dtype = min(math.hypot(trainer, sampler), fresh)  # the two sides round independently
     return Split(max(0.0, stale - fresh), dtype, fresh - dtype, trainer, sampler)
 
