@@ -17,6 +17,10 @@ class RunError(ReportedError):
     """A run that cannot go on, for a known reason."""
 
 
+class WorkerLost(RunError):
+    """A worker died, hung or was cut off. New workers may get further."""
+
+
 def summarize(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

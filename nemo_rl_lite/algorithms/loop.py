@@ -119,7 +119,7 @@ def train(job: Job, policy: Policy, algorithm: Algorithm, check: Check | None = 
         say(f"Steps: {job.total_steps}, since {config.algorithm}.max_num_epochs ends the run before max_num_steps")
     history: dict[int, Metrics] = {}
     job.folder.begin(settings)
-    with wandb_run(config.logger, job.folder.path, settings) as log_to_wandb:
+    with wandb_run(config.logger, job.folder.path, settings, "run", {}) as log_to_wandb:
         for step, metrics in _steps(job, policy, algorithm, check):
             history[step] = metrics
             job.folder.log(step, metrics)

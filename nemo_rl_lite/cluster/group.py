@@ -5,6 +5,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -19,8 +21,20 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SINGLE_NODE_ENV = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
 
+@dataclass(frozen=True)
+class Launch:
+    """What a run asks of the cluster beside its config."""
+
+    shared_folders: tuple[Path, ...] = ()  # they exist, and every node must be able to read and write them
+    restarting: bool = False  # after a lost worker, missing nodes are awaited instead of refused
+
+
+FIRST_LAUNCH = Launch()
+
+
 class WorkerGroup(Protocol):
     size: int
+    per_node: int  # consecutive ranks share a node
     on_gpus: bool
 
     def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
@@ -45,7 +59,7 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 class LocalGroup(WorkerGroup):
     def __init__(self, worker: Any, on_gpus: bool) -> None:
-        self.worker, self.size, self.on_gpus = worker, 1, on_gpus
+        self.worker, self.size, self.per_node, self.on_gpus = worker, 1, 1, on_gpus
 
     def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
         result = getattr(self.worker, method)(*(each or ()), *arguments)

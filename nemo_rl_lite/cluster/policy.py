@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nemo_rl_lite.batch import Group, Pack, Totals, plan_packs
-from nemo_rl_lite.cluster.group import WorkerGroup, local_workers
+from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, WorkerGroup, local_workers
 from nemo_rl_lite.cluster.ray_session import ray_session
 from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction
@@ -21,7 +21,7 @@ from nemo_rl_lite.terminal import say
 
 
 @contextmanager
-def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
+def start_workers(config: ClusterConfig, launch: Launch = FIRST_LAUNCH) -> Iterator[WorkerGroup]:
     if config.launcher == "local":
         with local_workers(config) as local_group:
             yield local_group
@@ -29,7 +29,7 @@ def start_workers(config: ClusterConfig) -> Iterator[WorkerGroup]:
     with ray_session(config.address) as where:
         from nemo_rl_lite.cluster.ray_actors import ray_workers
 
-        with ray_workers(config, where) as ray_group:
+        with ray_workers(config, where, launch) as ray_group:
             yield ray_group
 
 

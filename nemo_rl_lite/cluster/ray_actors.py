@@ -11,7 +11,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl_lite.cluster.group import SINGLE_NODE_ENV
+from nemo_rl_lite.cluster.group import SINGLE_NODE_ENV, Launch
 from nemo_rl_lite.cluster.placement import Placement, plan_placement, split_placement
 from nemo_rl_lite.cluster.ray_group import RayGroup
 from nemo_rl_lite.config.grpo import GRPOConfig
@@ -88,14 +88,14 @@ def _start_policy(reservation: _Reservation, plan: Placement, where: str) -> Ray
     say(f"Workers: {plan}, in {where}")
     nodes = [rank // plan.workers_per_node for rank in range(plan.size)]
     actors = [reservation.start(_PolicyActor, node, int(plan.on_gpus), plan.threads, {}) for node in nodes]
-    (rendezvous,) = RayGroup("policy", actors[:1], plan.on_gpus).call("rendezvous", plan.nodes == 1)
-    group = RayGroup("policy", actors, plan.on_gpus)
+    (rendezvous,) = RayGroup("policy", actors[:1], 1, plan.on_gpus).call("rendezvous", plan.nodes == 1)
+    group = RayGroup("policy", actors, plan.workers_per_node, plan.on_gpus)
     group.call("connect", plan.size, rendezvous, "cuda" if plan.on_gpus else "cpu", each=range(plan.size))
     return group
 
 
 @contextmanager
-def ray_workers(config: ClusterConfig, where: str) -> Iterator[RayGroup]:
+def ray_workers(config: ClusterConfig, where: str, launch: Launch) -> Iterator[RayGroup]:
     whole = _plan(config)
     with _reserve(whole) as reservation:
         yield _start_policy(reservation, whole, where)
@@ -103,7 +103,7 @@ def ray_workers(config: ClusterConfig, where: str) -> Iterator[RayGroup]:
 
 @contextmanager
 def ray_workers_and_engines(
-    config: GRPOConfig, engine: type[Engine], where: str
+    config: GRPOConfig, engine: type[Engine], where: str, launch: Launch
 ) -> Iterator[tuple[RayGroup, RayGroup]]:
     whole, generation = _plan(config.cluster), config.policy.generation
     policy_plan, plan = split_placement(whole, generation, config.grpo.async_grpo.enabled)
@@ -120,4 +120,4 @@ def ray_workers_and_engines(
             variables = {"CUDA_VISIBLE_DEVICES": shown, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             gpus = width if plan.on_gpus and not borrowed else 0
             actors.append(reservation.start(engine, node, gpus, plan.threads, variables if borrowed else {}))
-        yield workers, RayGroup("generation", actors, plan.on_gpus)
+        yield workers, RayGroup("generation", actors, plan.workers_per_node, plan.on_gpus)

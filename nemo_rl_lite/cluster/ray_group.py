@@ -12,8 +12,9 @@ from nemo_rl_lite.errors import ReportedError, RunError, summarize
 
 
 class RayGroup(WorkerGroup):
-    def __init__(self, role: str, actors: list[Any], on_gpus: bool) -> None:
+    def __init__(self, role: str, actors: list[Any], per_node: int, on_gpus: bool) -> None:
         self.role, self.actors, self.size, self.on_gpus = role, actors, len(actors), on_gpus
+        self.per_node = per_node
 
     def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
         calls = [

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from nemo_rl_lite.cluster.group import LocalGroup, WorkerGroup, local_workers
+from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, LocalGroup, WorkerGroup, local_workers
 from nemo_rl_lite.cluster.ray_session import ray_session
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.errors import InputError
@@ -43,7 +43,9 @@ def choose_backend(config: GRPOConfig) -> str:
 
 
 @contextmanager
-def start_workers_and_engines(config: GRPOConfig, backend: str) -> Iterator[tuple[WorkerGroup, WorkerGroup]]:
+def start_workers_and_engines(
+    config: GRPOConfig, backend: str, launch: Launch = FIRST_LAUNCH
+) -> Iterator[tuple[WorkerGroup, WorkerGroup]]:
     generation = config.policy.generation
     if config.cluster.launcher == "local":
         if generation.cpu_replicas > 1 or not generation.colocated.enabled:
@@ -54,7 +56,7 @@ def start_workers_and_engines(config: GRPOConfig, backend: str) -> Iterator[tupl
     with ray_session(config.cluster.address) as where:
         from nemo_rl_lite.cluster.ray_actors import ray_workers_and_engines
 
-        with ray_workers_and_engines(config, ENGINES[backend], where) as groups:
+        with ray_workers_and_engines(config, ENGINES[backend], where, launch) as groups:
             yield groups
 
 

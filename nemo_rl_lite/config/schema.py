@@ -117,6 +117,9 @@ class ClusterConfig(Section):
     num_nodes: Count = 1
     gpus_per_node: CountOrZero | None = None
     cpu_workers_per_node: Count = 1
+    max_restarts: CountOrZero = 3
+    worker_timeout_seconds: Positive = 3600.0
+    node_wait_seconds: NonNegative = 900.0
 
     @model_validator(mode="after")
     def _local_is_one_worker(self) -> Self:

@@ -59,7 +59,7 @@ def check_wandb(config: LoggerConfig) -> None:
 
 @contextmanager
 def wandb_run(
-    config: LoggerConfig, folder: Path, settings: dict[str, Any]
+    config: LoggerConfig, folder: Path, settings: dict[str, Any], run_id: str, history: dict[int, dict[str, float]]
 ) -> Iterator[Callable[[int, dict[str, float]], None]]:
     """Yields `log(step, metrics)`."""
     if not config.wandb_enabled:
