@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from nemo_rl_lite.cluster.ray_session import ray_session
 from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
 from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
-from nemo_rl_lite.policy.pretrained import absolute_name
+from nemo_rl_lite.policy.mesh import check_sizes
+from nemo_rl_lite.policy.pretrained import absolute_name, load_model_config
 from nemo_rl_lite.policy.worker import Reference
 from nemo_rl_lite.terminal import say
 
@@ -36,6 +38,8 @@ def start_workers(config: ClusterConfig, launch: Launch = FIRST_LAUNCH) -> Itera
 class Policy:
     def __init__(self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int) -> None:
         self._workers, self._config = workers, config
+        check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
+        self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
         say("Loading the weights, and checking the patched model against the stock one")
         config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
         report = workers.call("load", config, reference, seed)[0]
@@ -50,7 +54,12 @@ class Policy:
 
     def _plan(self, groups: Sequence[Group]) -> list[list[Pack]]:
         limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
-        return plan_packs(groups, self._workers.size, *limits, self._shares_prompts)
+        return plan_packs(groups, self._workers.size // self._replica_size, *limits, self._shares_prompts)
+
+    def _run(self, method: str, plan: list[list[Pack]], *arguments: Any) -> list[Any]:
+        """The ranks of a replica get the same packs and give the same result, so there is one for each replica."""
+        each = [packs for packs in plan for _ in range(self._replica_size)]
+        return self._workers.call(method, *arguments, each=each)[:: self._replica_size]
 
     def run_batch(
         self,
@@ -66,7 +75,7 @@ class Policy:
         arguments = loss_fn, Totals.of(groups), sampling, backward, again
         sums: dict[str, list[float]] = defaultdict(list)
         maxima: dict[str, list[float]] = defaultdict(list)
-        for shares in self._workers.call("run_batch", *arguments, each=self._plan(groups)):
+        for shares in self._run("run_batch", self._plan(groups), *arguments):
             for collected, values in ((sums, shares.sums), (maxima, shares.maxima)):
                 for name, per_pack in values.items():
                     collected[name] += per_pack
@@ -80,14 +89,14 @@ class Policy:
         """For each group, which must not be separable, those of its scored tokens."""
         plan = self._plan(groups)
         found: dict[int, np.ndarray] = {}
-        for pack, logprobs in zip(chain(*plan), chain(*self._workers.call("logprobs", each=plan)), strict=True):
+        for pack, logprobs in zip(chain(*plan), chain(*self._run("logprobs", plan)), strict=True):
             ends = np.cumsum([sum(groups[index].scored_lengths) for index in pack.members], dtype=int)
             found.update(zip(pack.members, np.split(logprobs, ends), strict=False))
         return [found[index] for index in range(len(groups))]
 
     def distances(self, groups: Sequence[Group], sampling: Sampling, sampler_dtype: torch.dtype | None) -> list[float]:
         """The workers' `Distances`, as means over all tokens."""
-        sums = self._workers.call("measure_distances", sampling, sampler_dtype, each=self._plan(groups))
+        sums = self._run("measure_distances", self._plan(groups), sampling, sampler_dtype)
         return (np.sum(sums, axis=0) / Totals.of(groups).tokens).tolist()
 
     def step(self, lr: float) -> dict[str, float]:

@@ -79,6 +79,9 @@ class LoraConfig(Section):
 
 
 class DTensorConfig(Section):
+    tensor_parallel_size: Count = 1
+    context_parallel_size: Count = 1
+    cpu_offload: bool = False
     activation_checkpointing: bool = False
     lora_cfg: LoraConfig = LoraConfig()
 

@@ -11,7 +11,8 @@ from nemo_rl_lite.batch import Pack
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.policy.shard import Dtypes, shard
+from nemo_rl_lite.policy.loading import copy_weights
+from nemo_rl_lite.policy.shard import Dtypes
 from nemo_rl_lite.policy.weights import stock_names, whole_weight
 from nemo_rl_lite.policy.worker import PolicyWorker
 
@@ -87,10 +88,7 @@ class SourceWorker(PolicyWorker):
 
     def _score_in(self, dtype: torch.dtype, packs: list[Pack], sampling: Sampling) -> list[Tensor]:
         """Through a passing copy of the policy, since FSDP fixes a model's compute dtype."""
-        copy, _, _ = self.new_scorer(dtype)
+        copy, _ = self.new_scorer(self.config.model_copy(update={"compile": False}), Dtypes(dtype, dtype), False)
         copy.transform = replace(copy.transform, rounded_to=dtype)  # samplers round their logits, and we do not
-        shard(copy, self.config.model_copy(update={"compile": False}), Dtypes(dtype, dtype), self.mesh)
-        with torch.no_grad():
-            for target, source in zip(copy.parameters(), self.policy.parameters(), strict=True):
-                target.copy_(source.to(self.dtypes.compute))
+        copy_weights(self.policy, copy, self.dtypes.compute)
         return [scores.filtered for scores in self.score(copy, packs, sampling)]

@@ -4,6 +4,7 @@ transformers asks for one mask for each kind of layer and hands it to those laye
 sliding windows and chunks follow the model's own rule, and a recomputed layer still knows its pack.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,23 +13,26 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.policy.mesh import exchange
 
 IMPLEMENTATION = "shared_prompt"
-_segments: ContextVar[tuple[Segment, ...]] = ContextVar("segments")
+_pack: ContextVar[tuple[tuple[Segment, ...], DeviceMesh | None]] = ContextVar("pack")
 
 
 @contextmanager
-def attending_within(segments: tuple[Segment, ...]) -> Iterator[None]:
-    token = _segments.set(segments)
+def attending_within(segments: tuple[Segment, ...], context_mesh: DeviceMesh | None = None) -> Iterator[None]:
+    """With a `context_mesh`, each of its ranks holds an equal run of the segments' rows."""
+    token = _pack.set((segments, context_mesh))
     try:
         yield
     finally:
-        _segments.reset(token)
+        _pack.reset(token)
 
 
 class PackMask:
@@ -37,7 +41,7 @@ class PackMask:
     def __init__(self, mask_function: Callable[..., Tensor], device: torch.device, use_vmap: bool, **_: Any) -> None:
         if use_vmap:
             raise NotImplementedError("its attention mask has a rule of its own")
-        self.segments = _segments.get()
+        self.segments, self.context_mesh = _pack.get()
         self.visible: list[Tensor | None] = []
         for length, prompt in self.segments:
             if prompt is None and mask_function is causal_mask_function:
@@ -81,6 +85,9 @@ def _pack_attention(
             raise NotImplementedError("it uses attention sinks" if name == "s_aux" else f"its attention takes {name}")
 
     dtype, scale = query.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
+    if mesh := attention_mask.context_mesh:  # Ulysses: trade some rows of all heads for all rows of some heads
+        key, value = (t.repeat_interleave(math.lcm(t.shape[1], mesh.size()) // t.shape[1], dim=1) for t in (key, value))
+        query, key, value = (exchange(t, mesh, split=1, join=2) for t in (query, key, value))
     if needs_widening(query.device, dtype):
         query, key, value = query.float(), key.float(), value.float()
     if softcap is not None or query.is_cuda:  # CUDA's masked kernel takes no grouped heads
@@ -92,7 +99,8 @@ def _pack_attention(
     for own, (_, prompt) in enumerate(attention_mask.segments):
         k, v = (t[own] if prompt is None else torch.cat([t[prompt], t[own]], dim=2) for t in (keys, values))
         outputs.append(_attend(queries[own], k, v, attention_mask.visible[own], scale, softcap).transpose(1, 2))
-    return torch.cat(outputs, dim=1).to(dtype), None
+    output = torch.cat(outputs, dim=1).to(dtype)
+    return (exchange(output, mesh, split=1, join=2) if mesh else output), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _pack_attention)

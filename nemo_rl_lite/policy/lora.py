@@ -11,29 +11,14 @@ from transformers.pytorch_utils import Conv1D
 
 from nemo_rl_lite.config.schema import LoraConfig
 from nemo_rl_lite.errors import InputError, summarize
+from nemo_rl_lite.policy.patch import is_plain_linear
 
 _KEY = "policy.dtensor_cfg.lora_cfg"
 
 
-@torch.no_grad()
-def _is_linear(module: nn.Module) -> bool:
-    """A subclass counts if it computes just the product, as Falcon's does and an experts' router does not."""
-    if type(module) in (nn.Linear, Conv1D):
-        return True
-    if not isinstance(module, nn.Linear):
-        return False
-    x = torch.linspace(-1, 1, module.in_features)[None]
-    expected = nn.functional.linear(x, module.weight, module.bias)
-    try:
-        torch.testing.assert_close(module(x), expected)
-    except Exception:  # it takes or returns something else
-        return False
-    return True
-
-
 def _targets(model: PreTrainedModel, layers: list[nn.Module], wanted: list[str] | None) -> dict[str, nn.Module]:
     inside = {module for layer in layers for module in layer.modules()}
-    linears = {n: m for n, m in model.named_modules() if m in inside and _is_linear(m)}
+    linears = {n: m for n, m in model.named_modules() if m in inside and is_plain_linear(m)}
     for ending in wanted or ():
         if not any(f".{name}".endswith(f".{ending}") for name in linears):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))

@@ -10,10 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from nemo_rl_lite.config.schema import AdamWConfig, SchedulerConfig
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+from nemo_rl_lite.policy.parts import is_first_copy, local
 
 
 def _join(weight: Tensor, remainder: Tensor) -> Tensor:
@@ -52,7 +49,7 @@ class CompensatedAdamW:
 
     def state_of(self, parameter: nn.Parameter) -> dict[str, Tensor]:
         if parameter not in self._state:
-            weight = _local(parameter)
+            weight = local(parameter)
             state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
             state["step"] = weight.new_zeros((), dtype=torch.float32)
             if weight.dtype == torch.bfloat16:
@@ -63,8 +60,12 @@ class CompensatedAdamW:
     @torch.no_grad()
     def gradient_norm(self) -> float:
         """Over all ranks' shards, in fp64: an fp32 sum over an embedding table is off in the fourth digit."""
-        gradients = [_local(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
-        total = torch.stack([torch.linalg.vector_norm(g, dtype=torch.float64) for g in gradients]).square().sum()
+        norms = [
+            torch.linalg.vector_norm(local(parameter.grad), dtype=torch.float64) * is_first_copy(parameter)
+            for parameter in self.parameters
+            if parameter.grad is not None
+        ]
+        total = torch.stack(norms).square().sum()
         if isinstance(self.parameters[0], DTensor):
             dist.all_reduce(total)
         return total.sqrt().item()
@@ -76,10 +77,10 @@ class CompensatedAdamW:
         for parameter in self.parameters:
             if parameter.grad is None:
                 continue
-            weight, state = _local(parameter), self.state_of(parameter)
+            weight, state = local(parameter), self.state_of(parameter)
             before = weight.clone()
             exact = _join(weight, state["remainder"]) if "remainder" in state else weight
-            gradient = _local(parameter.grad).float()
+            gradient = local(parameter.grad).float()
             adamw(
                 params=[exact],
                 grads=[gradient if gradient_scale == 1.0 else gradient.mul_(gradient_scale)],
@@ -98,7 +99,7 @@ class CompensatedAdamW:
             )
             if "remainder" in state:
                 _split(exact, weight, state["remainder"])
-            changed += weight.ne(before).count_nonzero()
+            changed += weight.ne(before).count_nonzero() * is_first_copy(parameter)
         if isinstance(self.parameters[0], DTensor):
             dist.all_reduce(changed)
         return 1 - int(changed) / sum(parameter.numel() for parameter in self.parameters)

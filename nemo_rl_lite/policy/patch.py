@@ -26,7 +26,7 @@ def _with_forward(base: type, forward: Callable[..., Tensor]) -> type:
     return type(base.__name__, (base,), {"forward": forward})
 
 
-def _replace_forward(module: Any, forward: Callable[..., Tensor]) -> None:
+def replace_forward(module: Any, forward: Callable[..., Tensor]) -> None:
     module.__class__ = _with_forward(module.__class__, forward)
 
 
@@ -67,7 +67,7 @@ def patch_norms(model: nn.Module) -> str:
             continue
         if options := _norm_options(module):
             vars(module)["rms_norm_options"] = options
-            _replace_forward(module, _norm_forward)
+            replace_forward(module, _norm_forward)
             patched += 1
         else:
             kept[name] += 1
@@ -75,16 +75,33 @@ def patch_norms(model: nn.Module) -> str:
     return f"{patched} deterministic RMSNorm{others}"
 
 
-def _linear_forward(self: Any, x: Tensor) -> Tensor:
-    return widened_linear(x, self.weight, self.bias)
+@torch.no_grad()
+def is_plain_linear(module: nn.Module) -> bool:
+    """A subclass counts if it computes just the product, as Falcon's does and an experts' router does not."""
+    if type(module) in (nn.Linear, Conv1D) or type(module).forward is _widened_forward:
+        return True
+    if not isinstance(module, nn.Linear):
+        return False
+    generator = torch.Generator().manual_seed(0)  # its own weights may be empty
+    weights = {name: torch.randn(p.shape, generator=generator) for name, p in module.named_parameters()}
+    x = torch.linspace(-1, 1, module.in_features)[None] / module.in_features
+    try:
+        expected = nn.functional.linear(x, weights["weight"], weights.get("bias"))
+        torch.testing.assert_close(torch.func.functional_call(module, weights, (x,)), expected)
+    except Exception:  # it takes or returns something else
+        return False
+    return True
 
 
-def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return widened_linear(x, self.weight.T, self.bias)
+def matrix_of(linear: Any) -> Tensor:
+    """As (outputs, inputs)."""
+    return linear.weight.T if isinstance(linear, Conv1D) else linear.weight
+
+
+def _widened_forward(self: Any, x: Tensor) -> Tensor:
+    return widened_linear(x, matrix_of(self), self.bias)
 
 
 def widen_linears(model: nn.Module) -> None:
-    forwards = {nn.Linear: _linear_forward, Conv1D: _conv1d_forward}
-    for module in model.modules():
-        if forward := forwards.get(type(module)):
-            _replace_forward(module, forward)
+    for module in filter(is_plain_linear, model.modules()):
+        replace_forward(module, _widened_forward)

@@ -7,6 +7,7 @@ import itertools
 import re
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -20,9 +21,10 @@ from nemo_rl_lite.policy.pretrained import fastest_stock_attention
 from nemo_rl_lite.policy.scorer import Scorer
 
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding stays about a hundred times below it
+BF16_TOLERANCE = 0.1  # a wrong split is off by about the deviation itself
 
 
-class _Probe:
+class Probe:
     """Two small groups of distinct tokens, and what the stock model makes of them, one sequence at a time."""
 
     @torch.no_grad()
@@ -39,7 +41,7 @@ class _Probe:
             ]
         )
         self.expected = logits.log_softmax(1).gather(1, build_pack(self.groups).targets[:, None])[:, 0]
-        self.tolerance = TOLERANCE * logits.std().item() + 1e-5
+        self.spread = logits.std().item()
 
     @torch.enable_grad()
     def check(self, scorer: Scorer) -> None:
@@ -65,8 +67,24 @@ class _Probe:
                 )
         with torch.no_grad():  # a model that keeps its last activations could not be copied with a graph behind them
             error = (scorer(pack).logprobs - self.expected).abs().max().item()
-        if not error <= self.tolerance:
+        if not error <= TOLERANCE * self.spread + 1e-5:
             raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")
+
+    @torch.no_grad()
+    def check_split(self, scorer: Scorer, device: torch.device) -> None:
+        """For a model whose layers or rows are split over ranks. Every rank must call this."""
+        try:
+            logprobs = scorer(build_pack(self.groups, scorer.shares_prompts).to(device)).logprobs
+            error = (logprobs.cpu() - self.expected).abs().mean().item()
+            if not error <= (TOLERANCE if scorer.compute == torch.float32 else BF16_TOLERANCE) * self.spread + 1e-5:
+                raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")
+        except (dist.DistError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"{type(scorer.model).__name__} cannot run as {scorer.layout}: {summarize(error)}. "
+                "Set policy.dtensor_cfg.tensor_parallel_size and context_parallel_size to 1"
+            ) from error
 
 
 @torch.no_grad()
@@ -105,7 +123,7 @@ def _length_dependence(model: PreTrainedModel, max_length: int) -> str | None:
     return None
 
 
-def _share_prompts(model: PreTrainedModel, transform: LogitTransform, probe: _Probe, max_length: int) -> Scorer:
+def _share_prompts(model: PreTrainedModel, transform: LogitTransform, probe: Probe, max_length: int) -> Scorer:
     if reason := _length_dependence(model, max_length):
         raise ValueError(reason)
     model.set_attn_implementation(attention.IMPLEMENTATION)
@@ -116,19 +134,19 @@ def _share_prompts(model: PreTrainedModel, transform: LogitTransform, probe: _Pr
     return scorer
 
 
-def _keep_apart(model: PreTrainedModel, transform: LogitTransform, probe: _Probe) -> Scorer:
+def _keep_apart(model: PreTrainedModel, transform: LogitTransform, probe: Probe) -> Scorer:
     model.set_attn_implementation(fastest_stock_attention(model))
     scorer = Scorer(model, transform, shares_prompts=False)
     probe.check(scorer)
     return scorer
 
 
-def build_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, list[str]]:
+def build_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, list[str], Probe]:
     """Takes an fp32 model on the CPU with eager attention, and patches it. Also returns what to tell the user."""
     # Hundreds of architectures can fail in any way here, and every failure has the same answer.
     try:
         versions = [parameter._version for parameter in model.eval().parameters()]
-        probe, transform = _Probe(model), _find_logit_transform(model)
+        probe, transform = Probe(model), _find_logit_transform(model)
         if versions != [parameter._version for parameter in model.parameters()]:
             raise ValueError("its forward pass changes its weights")
         norms = patch_norms(model)
@@ -140,4 +158,4 @@ def build_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, list[
             layout = f"one sequence at a time, since this model cannot share a pack: {reason}"
     except Exception as error:
         raise InputError(f"{type(model).__name__} is not supported: {summarize(error)}") from error
-    return scorer, [f"Norms: {norms}", f"Layout: {layout}"]
+    return scorer, [f"Norms: {norms}", f"Layout: {layout}"], probe

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from nemo_rl_lite.batch import Pack
@@ -14,6 +14,9 @@ from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.ops.logprobs import LogitTransform, Scores, token_scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.attention import attending_within
+from nemo_rl_lite.policy.mesh import Layout
+from nemo_rl_lite.policy.pack_share import PackShare
+from nemo_rl_lite.policy.parts import weights_seen_as
 
 
 class _ReachedHead(Exception):
@@ -31,13 +34,20 @@ class Scorer(nn.Module):
         super().__init__()
         self.model, self.transform, self.shares_prompts = model, transform, shares_prompts
         self.compute, self.outside_layers = torch.float32, list[nn.Module]()  # until it is sharded
+        self.layout: Layout | None = None  # likewise
         # Turns off dropout, whether a module or a config field sets it, and routers' noise. Gradients still flow.
         self.eval()
 
     def forward(self, pack: Pack, sampling: Sampling = PLAIN) -> Scores:
+        if not (layout := self.layout) or layout.replica.size() == 1:
+            return self._score(pack, sampling, None)
+        share = PackShare.of(pack, layout)
+        return share.gather(self._score(share, sampling, layout.cp if layout.cp.size() > 1 else None), pack, layout)
+
+    def _score(self, pack: Pack | PackShare, sampling: Sampling, context_mesh: DeviceMesh | None) -> Scores:
         with self._rounding():
             if self.shares_prompts:
-                with attending_within(pack.segments):
+                with attending_within(pack.segments, context_mesh):
                     hidden = self._head_input(pack.input_ids, position_ids=pack.position_ids[None])
             else:
                 sequences = pack.input_ids.split([segment.length for segment in pack.segments])
@@ -58,11 +68,7 @@ class Scorer(nn.Module):
                 if isinstance(module, nn.Embedding):
                     undo.enter_context(module.register_forward_hook(lambda _, __, output: output.to(self.compute)))
                 elif module is not self.model.get_output_embeddings():
-                    weights: dict[str, Any] = module._parameters
-                    undo.callback(weights.update, dict(weights))
-                    weights.update(
-                        {name: weight.to(self.compute) for name, weight in weights.items() if weight is not None}
-                    )
+                    undo.enter_context(weights_seen_as(lambda weight: weight.to(self.compute), [module]))
             yield
 
     def _head_input(self, ids: Tensor, **positions: Tensor) -> Tensor:

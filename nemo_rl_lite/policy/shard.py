@@ -1,4 +1,4 @@
-"""Gives a Scorer its dtypes and shards it with FSDP2."""
+"""Gives a Scorer its dtypes and shards it: by tensor parallelism first, then with FSDP2."""
 
 import functools
 from collections import Counter
@@ -7,12 +7,13 @@ from typing import cast
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_lite.config.schema import PolicyConfig, Precision
+from nemo_rl_lite.policy.mesh import Layout
 from nemo_rl_lite.policy.scorer import Scorer
+from nemo_rl_lite.policy.tensor_parallel import on_local_parts, split_layers
 
 
 @dataclass(frozen=True)
@@ -40,26 +41,30 @@ def find_layers(scorer: Scorer) -> list[nn.Module]:
     return [layer for layer in _outermost_list_items(scorer) if {uses[p] for p in layer.parameters()} == {1}]
 
 
-def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, mesh: DeviceMesh, offloaded: bool = False) -> None:
-    """Each layer is a group. All else is the root's, which is gathered and reduced in fp32 in every precision."""
+def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, layout: Layout, offloaded: bool) -> None:
+    """Each layer is a group. All else is the root's, which is spread over all ranks, in fp32 in every precision."""
     layers = find_layers(scorer)
     in_layers = {module for layer in layers for module in layer.modules()}
-    scorer.compute = dtypes.compute
+    scorer.compute, scorer.layout = dtypes.compute, layout
     scorer.outside_layers = [module for module in scorer.model.modules() if module not in in_layers]
     for module in scorer.modules():
         for parameter in module.parameters(recurse=False):  # not buffers: RoPE's frequencies must stay fp32
             parameter.data = parameter.data.to(dtypes.layers if module in in_layers else torch.float32).contiguous()
 
+    summed = split_layers(scorer.model, layers, layout.tp) if layout.tp.size() > 1 else None
     for layer in layers:
         if config.compile:
             layer.forward = torch.compile(layer.forward, dynamic=True)
+        if summed is not None:
+            layer.forward = on_local_parts(layer, summed, layout.tp)
         if config.dtensor_cfg.activation_checkpointing:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
-    offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offloaded else OffloadPolicy()
+    offload = CPUOffloadPolicy(pin_memory=layout.device.type == "cuda") if offloaded else OffloadPolicy()
     for module in (*layers, scorer):
         kinds = (torch.float32,) * 2 if module is scorer else (dtypes.compute, getattr(torch, config.grad_reduce_dtype))
         precision = MixedPrecisionPolicy(param_dtype=kinds[0], reduce_dtype=kinds[1], cast_forward_inputs=False)
+        mesh = layout.everyone if module is scorer else layout.shards
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
         # Losses are already divided by the global batch, so the ranks' gradients are summed, not averaged.
         cast(FSDPModule, module).set_gradient_divide_factor(1.0)

@@ -12,6 +12,7 @@ from nemo_rl_lite.policy.lora import Adapters
 
 
 def _gathered(tensor: Any, dtype: torch.dtype) -> Tensor:
+    tensor = tensor.to(tensor.device_mesh.device_type)  # it may be offloaded
     return tensor.to_local().to(dtype) if tensor.device_mesh.size() == 1 else tensor.to(dtype).full_tensor()
 
 

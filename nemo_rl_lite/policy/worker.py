@@ -1,6 +1,6 @@
 """One rank of the policy. It knows no algorithm: the driver sends it packs and a loss function."""
 
-import copy
+import functools
 import math
 import os
 import resource
@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.config.schema import PolicyConfig
@@ -23,14 +23,15 @@ from nemo_rl_lite.losses.base import LossFunction, LossInput
 from nemo_rl_lite.ops.logprobs import Scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.policy.loading import add_adapters, allocate, check_layout, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.policy.lora import Adapters
+from nemo_rl_lite.policy.mesh import Layout
 from nemo_rl_lite.policy.observe import Observed, describe, observe_dtypes
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
 from nemo_rl_lite.policy.patch import widen_linears
-from nemo_rl_lite.policy.pretrained import load_model, quiet_transformers
-from nemo_rl_lite.policy.probe import build_scorer
+from nemo_rl_lite.policy.pretrained import quiet_transformers
 from nemo_rl_lite.policy.scorer import Scorer
-from nemo_rl_lite.policy.shard import DTYPES, Dtypes, find_layers, release, shard
+from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
 from nemo_rl_lite.policy.weights import export_model
 
 Reference = Literal["resident", "offloaded"] | None
@@ -61,9 +62,10 @@ class PolicyWorker:
         self.rank, self.device = rank, torch.device("cuda:0" if device_type == "cuda" else "cpu")
         if device_type == "cuda":
             torch.cuda.set_device(self.device)
-        backend = "nccl" if device_type == "cuda" else "gloo"
-        dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=world_size)
-        self.mesh = init_device_mesh(device_type, (world_size,))
+        backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+        # The driver's deadline comes first, since it can name the rank that the others wait for.
+        dist.init_process_group(backend, rendezvous, timedelta(days=7), world_size, rank)
+        self._layout_of = functools.cache(functools.partial(Layout, device_type))
 
     def disconnect(self) -> None:
         dist.destroy_process_group()
@@ -79,15 +81,19 @@ class PolicyWorker:
             torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiling
 
         self.config, self.dtypes, self._seed = config, DTYPES[config.precision], seed
-        self.policy, self.adapters, notes = self.new_scorer(self.dtypes.compute)
-        self._has_reference = reference is not None
-        self.reference = copy.deepcopy(self.policy) if reference and not self.adapters else None
+        self.layout = self._layout_of(config.dtensor_cfg.context_parallel_size, config.dtensor_cfg.tensor_parallel_size)
+        self.blueprint, weights = read_on_first_rank(config, seed)
+        self.policy, self.adapters = self.new_scorer(config, self.dtypes, config.dtensor_cfg.cpu_offload)
+        fill(self.policy, weights, self.device)
+        notes = self.blueprint.notes + check_layout(self.blueprint, self.policy, self.layout)
+        self.reference, self._has_reference = None, reference is not None
         if self.adapters:
             notes.append(f"LoRA: {self.adapters}" + "; the reference is the model without them" * self._has_reference)
-        shard(self.policy, config, self.dtypes, self.mesh)
-        if self.reference is not None:
+        elif reference:
             compute = self.dtypes.compute  # the policy's layers are cast to this before use, so it needs no more bits
-            shard(self.reference, config, Dtypes(compute, compute), self.mesh, offloaded=reference == "offloaded")
+            offloaded = reference == "offloaded" or config.dtensor_cfg.cpu_offload
+            self.reference, _ = self.new_scorer(config, Dtypes(compute, compute), offloaded)
+            copy_weights(self.policy, self.reference, torch.float32)
         self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
 
         has_experts = any("expert" in name or "moe" in name for name, _ in self.policy.named_parameters())
@@ -101,14 +107,15 @@ class PolicyWorker:
             notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
         return LoadReport(self.policy.shares_prompts, observed, notes)
 
-    def new_scorer(self, compute: torch.dtype) -> tuple[Scorer, Adapters | None, list[str]]:
-        """With the weights that the run began from, not yet sharded."""
-        scorer, notes = build_scorer(load_model(self.config.model_name), self.config.max_total_sequence_length)
-        lora = self.config.dtensor_cfg.lora_cfg
-        adapters = Adapters(scorer.model, find_layers(scorer), lora, self._seed, self.device) if lora.enabled else None
-        if needs_widening(self.device, compute):
+    def new_scorer(self, config: PolicyConfig, dtypes: Dtypes, offloaded: bool) -> tuple[Scorer, Adapters | None]:
+        """Sharded, with weights that are yet to be set."""
+        scorer = self.blueprint.empty_scorer()
+        adapters = add_adapters(scorer, config, self._seed, self.device)
+        if needs_widening(self.device, dtypes.compute):
             widen_linears(scorer)
-        return scorer, adapters, notes
+        shard(scorer, config, dtypes, self.layout, offloaded)
+        allocate(scorer, self.device, offloaded)
+        return scorer, adapters
 
     def score(self, scorer: Scorer, packs: list[Pack], sampling: Sampling) -> list[Scores]:
         """The bits of a training forward, with nothing kept for a backward pass."""

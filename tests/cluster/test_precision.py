@@ -8,6 +8,7 @@ from torch import bfloat16, float32
 
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.losses.sft import sft_loss
+from tests.support.layouts import whole_gradients
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import PRECISIONS, load_policy
 from tests.support.tiny import VOCABULARY, random_pairs
@@ -19,10 +20,6 @@ OUTSIDE = ("embed_tokens", "lm_head", "model.norm", "wte", "wpe", "ln_f")
 
 def is_outside(name):
     return any(part in name for part in OUTSIDE)
-
-
-def gradients(workers):
-    return workers.run(lambda w: {name: p.grad.full_tensor() for name, p in w.policy.model.named_parameters()})[0]
 
 
 @pytest.mark.parametrize("reduction", [float32, bfloat16], ids=["fp32 reduction", "bf16 reduction"])
@@ -93,7 +90,7 @@ def test_embedding_gradients_lose_nothing_to_bf16_reduction(workers, tiny_model,
         )
         workers.run(plant or id)
         policy.run_batch(groups, sft_loss, backward=True)
-        got = gradients(workers)
+        got = whole_gradients(workers)
         found = {name: ((got[name] - want).norm() / want.norm()).item() for name, want in exact.items()}
         print(
             family, precision, reduction, "for embeddings too" * bool(plant), {n: f"{e:.1e}" for n, e in found.items()}

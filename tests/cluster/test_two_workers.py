@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from nemo_rl_lite.errors import InputError, RunError
-from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_loss_and_gradients, stock_model
+from tests.support.layouts import assert_stock_loss_and_gradients
+from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
 from tests.support.tiny import random_pairs
 
@@ -37,22 +38,9 @@ def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, 
     ],
 )
 def test_every_split_gives_the_stock_gradients(workers, tiny_model, family, pairs, tokens, most):
-    groups, policy = (
-        random_pairs(pairs),
-        load_policy(workers, tiny_model(family), tokens=tokens, train_micro_batch_size=most),
-    )
-    workers.run(lambda w: [p.detach().mul_(1.05) is None for p in w.policy.parameters()])
-    metrics = policy.run_batch(groups, DPO_LOSS, backward=True)
-    got = workers.run(lambda w: {n: p.grad.full_tensor() for n, p in w.policy.model.named_parameters()})[0]
-    loss, want = stock_loss_and_gradients(
-        tiny_model(family), groups, torch.float64 if family == "llama" else torch.float32
-    )
-    assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
-    assert metrics["num_valid_samples"] == pairs
-    assert_gradients_close(got, want)
-    assert policy.step(0.0)["grad_norm"] == pytest.approx(
-        torch.cat([g.flatten() for g in want.values()]).norm().item(), rel=1e-4
-    )
+    settings = {"tokens": tokens, "train_micro_batch_size": most}
+    dtype = torch.float64 if family == "llama" else torch.float32
+    assert_stock_loss_and_gradients(workers, tiny_model(family), pairs, dtype, **settings)
 
 
 def test_adapters_are_gathered_and_merged(workers, tiny_model, tmp_path):

@@ -15,11 +15,19 @@ PRECISIONS = ["float32", "bfloat16-mixed", "bfloat16"]
 
 
 def load_policy(
-    workers, folder, precision="float32", tokens=128, checkpointing=False, reference="resident", lora=(), **settings
+    workers,
+    folder,
+    precision="float32",
+    tokens=128,
+    checkpointing=False,
+    reference="resident",
+    lora=(),
+    mesh=(),
+    **settings,
 ):
     settings |= {
         "sequence_packing": {"train_mb_tokens": tokens},
-        "dtensor_cfg": {"activation_checkpointing": checkpointing, "lora_cfg": dict(lora)},
+        "dtensor_cfg": {"activation_checkpointing": checkpointing, "lora_cfg": dict(lora), **dict(mesh)},
     }
     return Policy(workers, PolicyConfig(model_name=folder, precision=precision, **settings), reference, seed=0)
 

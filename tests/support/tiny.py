@@ -63,6 +63,7 @@ _OTHERS = {"deep llama": ("llama", _WIDE | {"num_hidden_layers": 24})}
 _OTHERS["xglm"] = ("xglm", {"attention_heads": 4, "ffn_dim": 48})  # adds an fp32 buffer to its embeddings
 _OTHERS["falcon"] = ("falcon", {"head_dim": None})  # its linears are a subclass
 _OTHERS["untied llama"] = ("llama", {"tie_word_embeddings": False})
+_OTHERS["biased llama"] = ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 50})
 _OTHERS |= {
     f"wide {name}": (FAMILIES[name][0], FAMILIES[name][1] | _WIDE) for name in ("llama", "qwen2", "gpt2", "mixtral")
 }

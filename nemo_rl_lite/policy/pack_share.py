@@ -1,0 +1,41 @@
+"""How the ranks of one replica share a pack: its rows by context parallelism, and the head's work among all of them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_rl_lite.batch import Pack, Segment
+from nemo_rl_lite.ops.logprobs import Scores
+from nemo_rl_lite.policy.mesh import Layout, add_up
+
+
+@dataclass(frozen=True)
+class PackShare:
+    input_ids: Tensor
+    position_ids: Tensor
+    segments: tuple[Segment, ...]  # of the whole pack, since attention sees all of its rows
+    rows: Tensor  # counted within this share
+    targets: Tensor
+    places: Tensor  # of those targets among the pack's
+
+    @classmethod
+    def of(cls, pack: Pack, layout: Layout) -> "PackShare":
+        # Filler repeats the first row, which attends only to itself, so it brings no new value to an FP8 amax.
+        filler = -len(pack.input_ids) % layout.cp.size()
+        ids, positions = (
+            torch.cat([whole, whole[:1].expand(filler)]).chunk(layout.cp.size())[layout.cp.get_local_rank()]
+            for whole in (pack.input_ids, pack.position_ids)
+        )
+        rows = pack.rows - len(ids) * layout.cp.get_local_rank()
+        held = ((rows >= 0) & (rows < len(ids))).nonzero()[:, 0]
+        places = held.tensor_split(layout.tp.size())[layout.tp.get_local_rank()]
+        segments = pack.segments + (Segment(1, None),) * filler
+        return cls(ids, positions, segments, rows[places], pack.targets[places], places)
+
+    def gather(self, scores: Scores, pack: Pack, layout: Layout) -> Scores:
+        """The whole pack's scores, on every rank. Each is one rank's value plus zeros, so no bit changes."""
+        own = torch.stack([scores.logprobs, scores.filtered, scores.missed.float()])
+        spread = own.new_zeros(len(own), len(pack.targets)).index_copy(1, self.places, own)
+        logprobs, filtered, missed = add_up(spread, layout.replica, whole_gradient=True)
+        return Scores(logprobs, filtered, missed > 0)

@@ -1,0 +1,157 @@
+"""Tensor and context parallelism, each alone on two workers."""
+
+import pytest
+import torch
+
+from nemo_rl_lite.config.schema import DTensorConfig
+from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.policy.mesh import check_sizes
+from nemo_rl_lite.policy.pretrained import load_model_config
+from tests.support.layouts import assert_stock_loss_and_gradients, mesh, whole_gradients
+from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
+from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
+from tests.support.tiny import random_pairs
+
+TP, CP = mesh(tp=2), mesh(cp=2)
+BOTH = pytest.mark.parametrize("sizes", [TP, CP], ids=["tp", "cp"])
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "family", ["llama", "biased llama", "qwen3", "mistral", "gemma2", "mixtral", "olmo2", "phi", "granite"]
+)
+def test_families_give_the_stock_gradients(workers, tiny_model, family, sizes):
+    dtype = torch.float64 if family == "llama" else torch.float32
+    assert_stock_loss_and_gradients(workers, tiny_model(family), dtype=dtype, mesh=sizes, tokens=90)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        ("llama", TP, {"pairs": 1}),  # fewer scored tokens than the ranks could share
+        ("llama", CP, {"pairs": 1}),
+        ("llama", TP, {"checkpointing": True}),
+        ("llama", CP, {"checkpointing": True, "tokens": 1}),
+        ("llama", TP | {"cpu_offload": True}, {}),
+        ("wide llama", CP, {}),  # one key head for both ranks
+        ("gpt2", CP, {}),
+        ("longrope", TP, {}),  # fused projections, one sequence at a time
+    ],
+    ids=str,
+)
+def test_corners_give_the_stock_gradients(workers, tiny_model, family, sizes, settings):
+    assert_stock_loss_and_gradients(workers, tiny_model(family), mesh=sizes, **settings)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("precision", "settings"),
+    [
+        *((precision, {}) for precision in PRECISIONS),
+        ("bfloat16-mixed", {"checkpointing": True, "compile": True}),
+        ("bfloat16", {"lora": {"enabled": True}}),
+    ],
+    ids=str,
+)
+def test_reference_equals_policy(workers, tiny_model, sizes, precision, settings):
+    assert_exact_first_step(load_policy(workers, tiny_model("llama"), precision, mesh=sizes, **settings))
+
+
+def test_the_work_really_is_split(workers, tiny_model):
+    def watch(worker):
+        worker.seen = []
+        linear = worker.policy.model.model.layers[0].mlp.up_proj
+        linear.register_forward_hook(lambda _, __, output: worker.seen.append(tuple(output.shape[1:])))
+
+    def shapes(sizes):
+        policy = load_policy(workers, tiny_model("llama"), mesh=sizes, tokens=4096)
+        workers.run(watch)
+        policy.logprobs(random_pairs(3))
+        return workers.run(lambda worker: worker.seen[0])
+
+    (rows, width), other = shapes(TP)
+    assert (rows, width) == other == (rows, 48 // 2)
+    assert shapes(CP) == [((rows + 1) // 2, 48)] * 2
+
+
+@pytest.mark.parametrize("family", ["biased llama", "olmo2"])
+def test_adapters_train_as_they_do_unsplit(workers, tiny_model, family):
+    def second_gradients(sizes):
+        policy = load_policy(workers, tiny_model(family), mesh=sizes, lora={"enabled": True, "dim": 3})
+        policy.run_batch(random_pairs(5), DPO_LOSS, backward=True)
+        policy.step(1e-2)
+        policy.run_batch(random_pairs(5), DPO_LOSS, backward=True)
+        return whole_gradients(workers)
+
+    assert_gradients_close(second_gradients(TP), second_gradients(mesh()), tolerance=1e-3)
+
+
+@BOTH
+@pytest.mark.parametrize("lora", [{}, {"enabled": True}], ids=["full", "lora"])
+def test_the_export_is_the_trained_model(workers, tiny_model, tmp_path, sizes, lora):
+    folder, groups = tiny_model("biased llama"), random_pairs(5)
+    policy = load_policy(workers, folder, mesh=sizes, lora=lora)
+    policy.run_batch(groups, DPO_LOSS, backward=True)
+    policy.step(1e-3)
+    loss = policy.run_batch(groups, DPO_LOSS, backward=False)["loss"]
+    policy.export(tmp_path)
+    assert loss < 0.68
+    assert stock_dpo_loss(stock_model(tmp_path), stock_model(folder), groups).item() == pytest.approx(loss, abs=1e-5)
+
+
+def test_experts_stay_whole_and_start_up_says_so(workers, tiny_model, capsys):
+    load_policy(workers, tiny_model("mixtral"), mesh=TP)
+    assert "8 linears split; not split, as its plan is not for linears: mlp, mlp.experts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_split_that_changes_the_logprobs_is_refused(workers, tiny_model, precision):
+    def drop_the_sum(worker):
+        from nemo_rl_lite.policy import tensor_parallel
+
+        worker.right, tensor_parallel.add_up = tensor_parallel.add_up, lambda y, mesh: y
+
+    def mend(worker):
+        from nemo_rl_lite.policy import tensor_parallel
+
+        tensor_parallel.add_up = worker.right
+
+    workers.run(drop_the_sum)
+    try:
+        with pytest.raises(InputError, match="cannot run as 1 data x 1 context x 2 tensor parallel: its logprobs"):
+            load_policy(workers, tiny_model("llama"), precision, mesh=TP)
+    finally:
+        workers.run(mend)
+
+
+def test_a_model_that_cannot_share_a_pack_has_no_context_parallelism(workers, tiny_model):
+    with pytest.raises(InputError, match=r"context_parallel_size must be 1 for this model.*carry state"):
+        load_policy(workers, tiny_model("bamba"), mesh=CP)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "count", "problem", "fitting"),
+    [
+        ("llama", mesh(tp=2), 3, "2 does not divide 3 worker", "1 x 1"),
+        ("llama", mesh(tp=4), 4, "4 does not divide 2 key-value heads", "1 x 1, 1 x 2, 1 x 4, 2 x 1, 2 x 2"),
+        ("llama", mesh(cp=3), 6, "3 does not divide 4 attention heads", "1 x 1, 1 x 2, 2 x 1"),
+        ("gpt2", mesh(tp=2), 2, "no tensor-parallel plan for gpt2", "1 x 1, 1 x 2"),
+    ],
+)
+def test_a_layout_that_does_not_divide_is_refused_with_those_that_would(
+    tiny_model, family, sizes, count, problem, fitting
+):
+    with pytest.raises(InputError, match=f"{problem}.*: {fitting}$"):
+        check_sizes(DTensorConfig(**sizes), load_model_config(tiny_model(family)), count)
+
+
+def test_only_the_first_rank_reads_the_weights(workers, tiny_model):
+    def count_reads(worker):
+        from nemo_rl_lite.policy import loading
+
+        worker.reads, read = [], loading.load_model
+        loading.load_model = lambda name: worker.reads.append(name) or read(name)
+
+    workers.run(count_reads)
+    load_policy(workers, tiny_model("llama"))
+    assert workers.run(lambda worker: len(worker.reads)) == [1, 0]
