@@ -5,8 +5,9 @@ import re
 import sys
 from pathlib import Path
 
-from nemo_rl_lite.algorithms.grpo import start_grpo
+from nemo_rl_lite.algorithms.grpo import prepare_grpo
 from nemo_rl_lite.cli.compose import load_configs
+from nemo_rl_lite.cluster.group import FIRST_LAUNCH
 from nemo_rl_lite.config.grpo import GRPOConfig
 
 
@@ -24,7 +25,8 @@ if __name__ == "__main__":
     for mib in (64, 1024):
         (config,) = load_configs([*sys.argv[1:], f"policy.generation.refit_bucket_mib={mib}"], algorithm="grpo")
         assert isinstance(config, GRPOConfig)
-        with start_grpo(config) as grpo:
+        job, start = prepare_grpo(config)
+        with start(job, FIRST_LAUNCH) as grpo:
             sides = {"policy": grpo.sampler._workers, "engine": grpo.sampler._engines}
             before = {name: side.call("__ray_call__", reset_peak)[0] for name, side in sides.items()}
             grpo.sampler.refit(1)

@@ -1,5 +1,11 @@
 """Failures that are reported as one message, without a traceback."""
 
+OUT_OF_MEMORY = (
+    "To need less memory, lower policy.sequence_packing.train_mb_tokens or policy.max_total_sequence_length, or set "
+    "policy.dtensor_cfg.activation_checkpointing=true, lora_cfg.enabled=true or cpu_offload=true. In GRPO, also lower "
+    "policy.generation.vllm_cfg.gpu_memory_utilization or cpu_kv_cache_mib. The batch size makes little difference"
+)
+
 
 class ReportedError(Exception):
     """A failure whose message is all that the user needs."""
@@ -19,6 +25,14 @@ class RunError(ReportedError):
 
 class WorkerLost(RunError):
     """A worker died, hung or was cut off. New workers may get further."""
+
+
+class Interrupted(ReportedError):
+    """A run that a signal has stopped between two steps."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
 
 
 def summarize(error: BaseException) -> str:

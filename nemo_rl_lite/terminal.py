@@ -29,7 +29,7 @@ def say_error(text: str) -> None:
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[int, str], None]]:
+def progress(total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(step, status)`, which moves a bar on a terminal and prints a line elsewhere."""
     if not _console.is_terminal:
         yield lambda step, status: say(f"step {step}/{total}: {status}")
@@ -37,7 +37,7 @@ def progress(total: int) -> Iterator[Callable[[int, str], None]]:
     columns = BarColumn(bar_width=24), MofNCompleteColumn(), TimeRemainingColumn(), _STATUS
     # Steps can take minutes; rich's default window of 30 s would then hold too few to estimate from.
     with Progress(*columns, console=_console, refresh_per_second=1, speed_estimate_period=3600) as bar:
-        task = bar.add_task("", total=total)
+        task = bar.add_task("", total=total, completed=done)
         yield lambda step, status: bar.update(task, completed=step, description=_escaped(status))
 
 

@@ -2,21 +2,23 @@
 
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from nemo_rl_lite.algorithms.base import Algorithm, Metrics, count_tokens, in_section
 from nemo_rl_lite.algorithms.diagnosis import error_threshold, explain, split_error
-from nemo_rl_lite.algorithms.job import prepare_job
-from nemo_rl_lite.algorithms.loop import Metrics, count_tokens, in_section, train
+from nemo_rl_lite.algorithms.job import Job, prepare_job
+from nemo_rl_lite.algorithms.loop import train
 from nemo_rl_lite.algorithms.rollouts import Episode, Rollouts, as_group
 from nemo_rl_lite.batch import Group
+from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.cluster.policy import Policy
 from nemo_rl_lite.cluster.sampler import Sampler, choose_backend, start_workers_and_engines
 from nemo_rl_lite.config.grpo import GRPOConfig
@@ -35,29 +37,34 @@ CHECKED_ANSWERS = 32  # at start-up; parsing one takes milliseconds
 
 def run_grpo(config: GRPOConfig) -> Path:
     """Trains, and returns the run's folder."""
-    with start_grpo(config) as grpo:
-        return train(grpo.rollouts.job, grpo.policy, grpo, check=grpo.check)
+    return train(*prepare_grpo(config))
 
 
-@contextmanager
-def start_grpo(config: GRPOConfig) -> Iterator["GRPO"]:
+def prepare_grpo(config: GRPOConfig) -> tuple[Job, Callable[[Job, Launch], AbstractContextManager["GRPO"]]]:
     rewards, environment = WeightedRewards(config.grpo), None
     if text := config.grpo.environment:
         environment = load_function("grpo.environment", text, ("messages", "row"), config.grpo.reward_timeout_seconds)
     job = prepare_job(config)
     rewards.check_answers(job.dataset.train[:CHECKED_ANSWERS])
-    backend = choose_backend(config)
-    with start_workers_and_engines(config, backend) as (workers, engines):
-        has_kl = config.loss_fn.reference_policy_kl_penalty > 0
-        policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed)
-        sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
-        yield GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
+    backend, has_kl = choose_backend(config), config.loss_fn.reference_policy_kl_penalty > 0
+
+    @contextmanager
+    def start(job: Job, launch: Launch) -> Iterator[GRPO]:
+        with start_workers_and_engines(config, backend, launch) as (workers, engines):
+            policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed)
+            sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
+            yield GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
+
+    return job, start
 
 
 @dataclass(frozen=True)
 class Rollout:
-    episodes: list[list[Episode]]  # all that were sampled, by prompt
+    """Plain values, since a checkpoint holds the one that was sampled ahead."""
+
     groups: list[Group]  # those to train on
+    metrics: Metrics  # of all that was sampled
+    samples: list[dict[str, Any]]
     seconds: float
 
 
@@ -76,47 +83,66 @@ def _describe(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-class GRPO:
+def _samples(groups: list[list[Episode]], limit: int) -> list[dict[str, Any]]:
+    """Each prompt's first completion, then each one's second, up to the limit."""
+    return [
+        {
+            "row": e.prompt.place,
+            "prompt": e.messages[:-1],
+            "completion": e.messages[-1]["content"],
+            "reward": e.score.total,
+            "rewards": e.score.parts,
+            "truncated": e.truncated,
+            "weight_version": e.weight_version,
+        }
+        for e in [episode for sample in zip(*groups, strict=True) for episode in sample][:limit]
+    ]
+
+
+class GRPO(Algorithm):
     """Between steps, the engines hold the policy's weights. Their version is the number of steps taken."""
 
     def __init__(self, config: GRPOConfig, policy: Policy, rollouts: Rollouts) -> None:
-        self.config, self.policy, self.rollouts, self.sampler = config, policy, rollouts, rollouts.sampler
+        self.config, self.rollouts, self.sampler = config, rollouts, rollouts.sampler
         generation, loss = config.policy.generation, config.loss_fn
         self.sampling = Sampling(generation.temperature, generation.top_p, generation.top_k)
         if config.grpo.async_grpo.enabled:
             loss = loss.model_copy(update={"use_importance_sampling_correction": True})
             say("Rollouts: one step ahead of training, with importance sampling to correct for that")
-        self.loss_fn = functools.partial(grpo_loss, loss)
+        super().__init__(rollouts.job, policy, functools.partial(grpo_loss, loss))
         self._ahead: Rollout | None = None
         self._prompts: list[Prompt] = []
         self._has_explained = False
         self._mismatched = self.sampler.refit(version=0)
         self._stop_if_mismatched()
 
-    def step(self, step: int, rows: list[Prompt], upcoming: list[Prompt] | None, lr: float) -> tuple[Metrics, int]:
+    def state(self) -> dict[str, Any]:
+        return {"rollout": self._ahead and asdict(self._ahead)}
+
+    def resume(self, step: int, state: dict[str, Any]) -> None:
+        if (ahead := state["rollout"]) and self.config.grpo.async_grpo.enabled:
+            self._ahead = Rollout(**ahead | {"groups": [Group(**group) for group in ahead["groups"]]})
+        self._mismatched = self.sampler.refit(version=step)
+        self._stop_if_mismatched()
+
+    def step(self, step: int, rows: list[Prompt], lr: float) -> tuple[Metrics, int]:
         rollout, self._ahead, self._prompts = self._ahead or self._collect(step, rows), None, rows
-        self._log_samples(step, rollout)
+        self.job.folder.log_samples(step, rollout.samples)
         self.sampler.sleep()
-        if self.config.grpo.async_grpo.enabled and upcoming:
+        # After the last step too, if it is saved: an extended run is then the same as a longer one.
+        if self.config.grpo.async_grpo.enabled and (step < self.job.total_steps or self.config.checkpointing.enabled):
             # Training is what moves to a thread, since rewards need the main one for their time limit.
             thread = ThreadPoolExecutor(1)
             updating = thread.submit(self._update, step, rollout.groups, lr)
             thread.shutdown(wait=False)
-            self._ahead = self._collect(step + 1, upcoming)
+            self._ahead = self._collect(step + 1, self.job.rows(step + 1))
             metrics = updating.result()
         else:
             metrics = self._update(step, rollout.groups, lr)
         started = time.perf_counter()
         self._mismatched = self.sampler.refit(version=step)
         timings = {"refit": time.perf_counter() - started, "generation": rollout.seconds}
-
-        episodes = [episode for group in rollout.episodes for episode in group]
-        metrics |= _describe(episodes) | {
-            "num_valid_samples": sum(len(group.continuations) for group in rollout.groups),
-            "zero_variance_groups": fmean(not _varies(group) for group in rollout.episodes),
-            "weight_version_lag": step - 1 - min(episode.weight_version for episode in episodes),
-            "refit_mismatched_tensors": len(self._mismatched),
-        }
+        metrics |= rollout.metrics | {"refit_mismatched_tensors": len(self._mismatched)}
         return in_section("train", metrics) | in_section("timing/train", timings), count_tokens(rollout.groups)
 
     def _collect(self, step: int, prompts: list[Prompt]) -> Rollout:
@@ -127,7 +153,7 @@ class GRPO:
         episodes = kept = sample((step, 0), prompts)
         if config.use_dynamic_sampling:
             # Spare prompts are drawn at random, so that the epoch's order and its number of steps stay as they are.
-            pool = self.rollouts.job.dataset.train
+            pool = self.job.dataset.train
             for attempt in range(1, config.dynamic_sampling_max_gen_batches):
                 if sum(map(_varies, episodes)) >= len(prompts):
                     break
@@ -143,7 +169,13 @@ class GRPO:
             advantages = group_advantages(rewards, config.use_leave_one_out_baseline, config.normalize_rewards)
             if chosen := [n for n, e in enumerate(group) if not (e.truncated and config.overlong_filtering)]:
                 groups.append(as_group(group, advantages).select(chosen))
-        return Rollout(episodes, groups, time.perf_counter() - started)
+        everything = [episode for group in episodes for episode in group]
+        metrics = _describe(everything) | {
+            "num_valid_samples": sum(len(group.continuations) for group in groups),
+            "zero_variance_groups": fmean(not _varies(group) for group in episodes),
+            "weight_version_lag": step - 1 - min(episode.weight_version for episode in everything),
+        }
+        return Rollout(groups, metrics, _samples(episodes, config.num_logged_samples), time.perf_counter() - started)
 
     def _update(self, step: int, groups: list[Group], lr: float) -> Metrics:
         if not groups:
@@ -158,23 +190,6 @@ class GRPO:
                 self._explain_gap(step, in_section("train", metrics))  # while the weights are still those that sampled
             updates.append(metrics | self.policy.step(lr))
         return {name: sum(metrics[name] for metrics in updates) / len(updates) for name in updates[0]}
-
-    def _log_samples(self, step: int, rollout: Rollout) -> None:
-        """Each prompt's first completion, then each one's second, up to the limit."""
-        episodes = [episode for sample in zip(*rollout.episodes, strict=True) for episode in sample]
-        records: list[dict[str, Any]] = [
-            {
-                "row": e.prompt.place,
-                "prompt": e.messages[:-1],
-                "completion": e.messages[-1]["content"],
-                "reward": e.score.total,
-                "rewards": e.score.parts,
-                "truncated": e.truncated,
-                "weight_version": e.weight_version,
-            }
-            for e in episodes[: self.config.grpo.num_logged_samples]
-        ]
-        self.rollouts.job.folder.log_samples(step, records)
 
     def validate(self, step: int, rows: Sequence[Prompt]) -> Metrics:
         episodes = [episode for (episode,) in self.rollouts.collect((step,), rows, 1, GREEDY)]

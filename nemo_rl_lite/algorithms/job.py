@@ -1,18 +1,21 @@
 """All that a run checks and prepares before any worker starts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_lite.checkpoint.store import CheckpointStore
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.sft import SFTConfig
 from nemo_rl_lite.data.chat import ChatEncoder
-from nemo_rl_lite.data.dataset import Dataset, batches, load_dataset
+from nemo_rl_lite.data.dataset import Dataset, indices_of_step, load_dataset
 from nemo_rl_lite.data.records import Recipe
 from nemo_rl_lite.data.tokenizer import load_tokenizer
+from nemo_rl_lite.durable import sole_use
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.policy.pretrained import load_model_config, position_limit, quiet_transformers
 from nemo_rl_lite.rewards.builtin import COMPARING
@@ -25,6 +28,7 @@ from nemo_rl_lite.tracking.wandb_run import check_wandb
 class Job:
     config: RunConfig
     folder: RunFolder
+    checkpoints: CheckpointStore
     encoder: ChatEncoder
     dataset: Dataset
     max_length: int  # policy.max_total_sequence_length, or the model's limit if that is lower
@@ -38,10 +42,25 @@ class Job:
         in_epochs = self.steps_per_epoch * self.config.schedule.max_num_epochs
         return min(in_epochs, self.config.schedule.max_num_steps or in_epochs)
 
-    def batches(self, rows: Sequence[Any]) -> Iterator[list[Any]]:
-        """Each step's share of the training rows, or of anything as long."""
-        config, schedule = self.config, self.config.schedule
-        return batches(rows, config.rows_per_step, schedule.max_num_epochs, config.data.shuffle, schedule.seed)
+    def indices(self, step: int) -> list[int]:
+        config = self.config
+        return indices_of_step(
+            step, len(self.dataset.train), config.rows_per_step, config.data.shuffle, config.schedule.seed
+        )
+
+    def rows(self, step: int) -> list[Any]:
+        return [self.dataset.train[index] for index in self.indices(step)]
+
+    @contextmanager
+    def claim_folders(self) -> Iterator[tuple[Path, ...]]:
+        """Keeps other runs out of those that this one writes in."""
+        keys = {self.folder.path.resolve(): "output_dir"}
+        if self.config.checkpointing.enabled:
+            keys.setdefault(self.checkpoints.folder.resolve(), "checkpointing.checkpoint_dir")
+        with ExitStack() as claims:
+            for folder, key in keys.items():
+                claims.enter_context(sole_use(folder, key))
+            yield tuple(keys)
 
 
 def load_data(config: RunConfig) -> tuple[ChatEncoder, Dataset, int]:
@@ -68,8 +87,27 @@ def load_data(config: RunConfig) -> tuple[ChatEncoder, Dataset, int]:
     return encoder, dataset, max_length
 
 
+def _check_ranking(job: Job) -> None:
+    config, period = job.config.checkpointing, job.config.schedule.val_period
+    if not (config.enabled and config.metric_name):
+        return
+    if config.metric_name.startswith("validation/") and not (
+        job.dataset.validation and period and not config.save_period % period
+    ):
+        raise InputError(
+            f"checkpointing.metric_name: {config.metric_name} needs validation data, and a checkpointing.save_period "
+            f"({config.save_period}) that is a multiple of {job.config.algorithm}.val_period ({period})"
+        )
+    best = "highest" if config.prefers_higher else "lowest"
+    say(f"Checkpoints: the best are those with the {best} {config.metric_name}")
+
+
 def prepare_job(config: RunConfig) -> Job:
     folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
-    job = Job(config, folder, *load_data(config))
+    checkpoints = Path(config.checkpointing.checkpoint_dir or folder.path / "checkpoints").expanduser().absolute()
+    job = Job(config, folder, CheckpointStore(checkpoints, config.checkpointing), *load_data(config))
     check_wandb(config.logger)
+    _check_ranking(job)
+    if (config.schedule.max_num_steps or 0) > job.total_steps:
+        say(f"Steps: {job.total_steps}, since {config.algorithm}.max_num_epochs ends the run before max_num_steps")
     return job

@@ -37,8 +37,8 @@ def precompute_reference(job: Job, policy: Policy) -> Job:
     train, validation = _WithReference(job.dataset.train), _WithReference(job.dataset.validation)
     steps = min(job.total_steps, job.steps_per_epoch)
     with share_done("Reference") as show:
-        for step, indices in zip(range(1, steps + 1), job.batches(range(len(train))), strict=False):
-            train.score(policy, indices)
+        for step in range(1, steps + 1):
+            train.score(policy, job.indices(step))
             show(step / steps, f"step {step} of {steps}")
     validation.score(policy, range(len(validation)))
     return replace(job, dataset=replace(job.dataset, train=train, validation=validation))  # type: ignore[arg-type]

@@ -1,11 +1,13 @@
 """Samples episodes, of one turn or several, and scores them."""
 
 import copy
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.batch import Group
@@ -58,6 +60,7 @@ class Rollouts:
         self, stream: tuple[int, ...], prompts: Sequence[Prompt], count: int, sampling: Sampling
     ) -> list[list[Episode]]:
         """`count` scored episodes for each prompt."""
+        self._seed_users_functions(stream)
         groups = self.sample(stream, prompts, count, sampling)
         episodes = [episode for group in groups for episode in group]
         scores = self.rewards.score([(e.prompt, e.messages[:-1], e.messages[-1]["content"]) for e in episodes])
@@ -81,6 +84,13 @@ class Rollouts:
             most = self.config.grpo.max_rollout_turns
             running = self._respond([episode for episode in running if episode.turns < most and not episode.truncated])
         return groups
+
+    def _seed_users_functions(self, stream: tuple[int, ...]) -> None:
+        """So that a reward or an environment that draws from the global generators repeats too, across a resume."""
+        seed = int(np.random.SeedSequence(self.config.grpo.seed, spawn_key=stream).generate_state(1)[0])
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
 
     def _room(self, episode: Episode) -> int:
         return self.job.max_length - len(episode.prompt.ids) - len(episode.tokens)

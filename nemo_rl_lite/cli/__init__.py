@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nemo_rl_lite.cli.compose import SCHEMAS, builtin_defaults, load_configs
 from nemo_rl_lite.config.validate import leaves
-from nemo_rl_lite.errors import ReportedError
+from nemo_rl_lite.errors import Interrupted, ReportedError
 from nemo_rl_lite.terminal import say, say_error
 from nemo_rl_lite.tracking.run_folder import config_as_yaml
 
@@ -69,11 +69,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
         _run(arguments)
+    except Interrupted as interruption:
+        say_error(f"Interrupted. {interruption}")
+        return interruption.exit_code
     except ReportedError as error:
         say_error(f"error: {error}")
         return error.exit_code
     except KeyboardInterrupt:
-        say_error("Interrupted. The metrics so far are kept; the model is not saved.")
+        say_error("Interrupted. The metrics and checkpoints so far are kept; no new checkpoint was saved.")
         return 128 + stopped_by
     finally:
         signal.signal(signal.SIGTERM, previous_handler)

@@ -96,6 +96,14 @@ def builtin_defaults(algorithm: str) -> dict[str, Any]:
     return yaml.safe_load(read_text(path)) if path.exists() else {}
 
 
+def _in_own_folders(config: RunConfig, sweep: Path, index: int) -> RunConfig:
+    saving = config.checkpointing
+    if saving.checkpoint_dir:
+        saving = saving.model_copy(update={"checkpoint_dir": str(Path(saving.checkpoint_dir, str(index)))})
+    output_dir = str(Path(config.output_dir or sweep, str(index)))
+    return config.model_copy(update={"output_dir": output_dir, "checkpointing": saving})
+
+
 def load_configs(
     overrides: Sequence[str], file: Path | None = None, multirun: bool = False, algorithm: str = "dpo"
 ) -> list[RunConfig]:
@@ -122,6 +130,5 @@ def load_configs(
         configs.append(validate(schema, values))
     if multirun:
         sweep = timestamped_folder("sweep")
-        folders = [str(Path(config.output_dir or sweep, str(index))) for index, config in enumerate(configs)]
-        configs = [config.model_copy(update={"output_dir": f}) for config, f in zip(configs, folders, strict=True)]
+        configs = [_in_own_folders(config, sweep, index) for index, config in enumerate(configs)]
     return configs

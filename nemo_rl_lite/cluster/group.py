@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from nemo_rl_lite.config.schema import ClusterConfig
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.errors import OUT_OF_MEMORY, InputError, RunError, summarize
 from nemo_rl_lite.generation.source import SourceWorker
 from nemo_rl_lite.terminal import say
 
@@ -57,12 +57,22 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 class LocalGroup(WorkerGroup):
     def __init__(self, worker: Any, on_gpus: bool) -> None:
         self.worker, self.size, self.per_node, self.on_gpus = worker, 1, 1, on_gpus
 
     def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
-        result = getattr(self.worker, method)(*(each or ()), *arguments)
+        try:
+            result = getattr(self.worker, method)(*(each or ()), *arguments)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise RunError(f"the worker failed: {summarize(error)}. {OUT_OF_MEMORY}") from None
+            raise
         return lambda: [result]
 
 

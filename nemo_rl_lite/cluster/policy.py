@@ -106,5 +106,15 @@ class Policy:
     def peak_memory_mib(self) -> float:
         return max(self._workers.call("peak_memory_mib"))
 
+    def begin_save(self, folder: Path) -> None:
+        self._workers.call("begin_save", folder)
+
+    def save_outcomes(self, wait: bool) -> list[Any]:
+        """For each worker its file's checksum, an OSError, or None while it is still writing."""
+        return self._workers.call("save_outcome", wait)
+
+    def restore(self, files: list[Path]) -> None:
+        self._workers.call("restore", files)
+
     def export(self, folder: Path) -> None:
         self._workers.call("export", folder)

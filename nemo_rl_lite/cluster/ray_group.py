@@ -1,49 +1,72 @@
 """Calls a group of Ray actors, and says which of them failed. Import this only inside a `ray_session`."""
 
 import functools
+import re
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
-from nemo_rl_lite.cluster.group import WorkerGroup
-from nemo_rl_lite.errors import ReportedError, RunError, summarize
+from nemo_rl_lite.cluster.group import WorkerGroup, is_out_of_memory
+from nemo_rl_lite.cluster.ray_watch import PING_SECONDS, Watch
+from nemo_rl_lite.errors import OUT_OF_MEMORY, ReportedError, RunError, WorkerLost, summarize
+
+START_UP_SECONDS = 1800  # on top of the deadline, for imports, downloads and compiling
+NODE_LOSS_SECONDS = 20  # within which Ray notices that a node is gone
+_START_UP = ("__ray_call__", "connect", "load", "open_link", "restore")
+_CUT_OFF = re.compile(r"gloo|NCCL|Dist(Backend|Network|Store)Error|EngineDeadError")
 
 
 class RayGroup(WorkerGroup):
-    def __init__(self, role: str, actors: list[Any], per_node: int, on_gpus: bool) -> None:
-        self.role, self.actors, self.size, self.on_gpus = role, actors, len(actors), on_gpus
-        self.per_node = per_node
+    def __init__(self, role: str, actors: list[Any], per_node: int, on_gpus: bool, watch: Watch) -> None:
+        self.actors, self.size, self.per_node, self.on_gpus = actors, len(actors), per_node, on_gpus
+        self.names, self._watch = [f"{role} worker {rank}" for rank in range(self.size)], watch
+        self.in_use = threading.Lock()  # Ray must not be shut down under a thread that still calls it
 
     def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
-        calls = [
-            getattr(actor, method).remote(*([each[rank]] if each else []), *arguments)
-            for rank, actor in enumerate(self.actors)
-        ]
-        return functools.partial(self._results, calls)
+        with self.in_use:
+            self._stop_if_failed()
+            calls = [
+                getattr(actor, method).remote(*([each[rank]] if each else []), *arguments)
+                for rank, actor in enumerate(self.actors)
+            ]
+        return functools.partial(self._results, calls, method)
 
-    def _results(self, calls: list[Any]) -> list[Any]:
+    def _stop_if_failed(self) -> None:
+        if self._watch.failure:
+            raise self._watch.failure
+
+    def _results(self, calls: list[Any], method: str) -> list[Any]:
         # In the order that they finish: after one rank fails, the others may wait in a collective for ever.
         results, pending = {}, calls
-        while pending:
-            (done,), pending = ray.wait(pending)
-            try:
-                results[done] = ray.get(done)
-            except RayError as error:
-                raise self._explain(error, calls, done) from None
+        deadline = time.monotonic() + self._watch.deadline_seconds + START_UP_SECONDS * (method in _START_UP)
+        with self.in_use:
+            while pending:
+                self._stop_if_failed()
+                finished, pending = ray.wait(pending, timeout=0.5)
+                if not finished and time.monotonic() > deadline:
+                    raise self._watch.report_hang([self.names[calls.index(call)] for call in pending], method)
+                for call in finished:
+                    try:
+                        results[call] = ray.get(call)
+                    except RayError as error:
+                        raise self._explain(error, self.names[calls.index(call)]) from None
         return [results[call] for call in calls]
 
-    def _explain(self, error: RayError, calls: list[Any], failed: Any) -> ReportedError:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, ReportedError):
+    def _explain(self, error: RayError, name: str) -> ReportedError:
+        if not isinstance(error, RayTaskError):
+            return self._watch.report_death(name, error)
+        if isinstance(error.cause, ReportedError):
             return error.cause
+        if is_out_of_memory(error.cause):
+            return RunError(f"{self._watch.describe(name)} failed: {summarize(error.cause)}. {OUT_OF_MEMORY}")
         # A rank that dies breaks its peers' connections, and their errors can arrive first.
-        for call in ray.wait(calls, num_returns=len(calls), timeout=3)[0]:
-            try:
-                ray.get(call)
-            except RayActorError as death:
-                return RunError(f"{self.role} worker {calls.index(call)} died: {str(death).strip().splitlines()[-1]}")
-            except RayError:
-                continue
-        detail = str(error) if isinstance(error, RayTaskError) else summarize(error)
-        return RunError(f"{self.role} worker {calls.index(failed)} failed:\n{detail}")
+        cut_off = _CUT_OFF.search(repr(error.cause))
+        if failure := self._watch.await_failure(NODE_LOSS_SECONDS if cut_off else 1.5 * PING_SECONDS):
+            return failure
+        if cut_off:
+            return self._watch.fail(WorkerLost(f"{self._watch.describe(name)} is cut off: {summarize(error.cause)}"))
+        return RunError(f"{name} failed:\n{error}")

@@ -103,6 +103,20 @@ class PolicyConfig(Section):
     dtensor_cfg: DTensorConfig = DTensorConfig()
 
 
+class CheckpointingConfig(Section):
+    enabled: bool = True
+    checkpoint_dir: Name | None = None
+    save_period: Count = 50
+    keep_top_k: Count | None = 2
+    metric_name: Name | None = None
+    higher_is_better: bool | None = None
+
+    @property
+    def prefers_higher(self) -> bool:
+        by_name = not (self.metric_name or "").endswith(("loss", "perplexity", "error"))
+        return by_name if self.higher_is_better is None else self.higher_is_better
+
+
 class WandbConfig(Section):
     project: Name = "nemo-rl-lite"
     name: Name | None = None
@@ -140,6 +154,7 @@ class RunConfig(Section):
     output_dir: Name | None = None
     policy: PolicyConfig = PolicyConfig()
     data: DataConfig = DataConfig()
+    checkpointing: CheckpointingConfig = CheckpointingConfig()
     logger: LoggerConfig = LoggerConfig()
     cluster: ClusterConfig = ClusterConfig()
 

@@ -1,7 +1,8 @@
 """From the `data` config to an algorithm's rows, counting aloud every row that is dropped, skipped or cut."""
 
+import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -99,9 +100,12 @@ def load_dataset(config: DataConfig, recipe: Recipe, encoder: ChatEncoder, seed:
     return replace(dataset, validation=other.train, largest_id=max(dataset.largest_id, other.largest_id))
 
 
-def batches(rows: Sequence[Any], size: int, epochs: int, shuffle: bool, seed: int) -> Iterator[list[Any]]:
-    """Every row once an epoch, so an epoch's last batch may be short. The order depends on (seed, epoch) alone."""
-    for epoch in range(epochs):
-        order = np.random.default_rng([seed, epoch]).permutation(len(rows)) if shuffle else np.arange(len(rows))
-        for start in range(0, len(rows), size):
-            yield [rows[index] for index in order[start : start + size].tolist()]
+@functools.lru_cache(maxsize=2)
+def _order(count: int, shuffle: bool, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count) if shuffle else np.arange(count)
+
+
+def indices_of_step(step: int, count: int, size: int, shuffle: bool, seed: int) -> list[int]:
+    """Every row once an epoch, so an epoch's last step may be short. The step is all the position that there is."""
+    epoch, batch = divmod(step - 1, -(-count // size))
+    return _order(count, shuffle, seed, epoch)[batch * size : (batch + 1) * size].tolist()

@@ -123,13 +123,16 @@ class Recorder:
             group, notes = cut, [*notes, f"cut to {limit} tokens, losing the reply's end"]
         # What tells rows apart for validation. A plain text has no prompt but its first token.
         known_by = group.continuations[0] if isinstance(example, Text) and not example.context else group.prompt
+        identity: Any = group.prompt, group.continuations, group.masks
+        if details:  # GRPO's rewards read the row too
+            identity = identity, json.loads(details)["row"]
         record = {
             "prompt": group.prompt,
             "continuations": group.continuations,
             "masks": group.masks,
             "details": details,
             "prompt_hash": int.from_bytes(hashlib.blake2b(array("i", known_by), digest_size=8).digest(), signed=True),
-            "tokens_digest": hashlib.sha256(repr((group.prompt, group.continuations, group.masks)).encode()).digest(),
+            "tokens_digest": hashlib.sha256(repr(identity).encode()).digest(),
             "length": max(group.sequence_lengths, default=len(group.prompt)),
         }
         return record, [(note, row.place) for note in notes]

@@ -57,6 +57,20 @@ class CompensatedAdamW:
             self._state[parameter] = state
         return self._state[parameter]
 
+    def saved_state(self, parameter: nn.Parameter) -> dict[str, Tensor]:
+        """In fp32, with the weight as it would be unrounded. The tensors may be the live ones."""
+        state, weight = dict(self.state_of(parameter)), local(parameter)
+        return state | {"weight": _join(weight, state["remainder"]) if "remainder" in state else weight}
+
+    def load_state(self, parameter: nn.Parameter, saved: dict[str, Tensor]) -> None:
+        state, weight = self.state_of(parameter), local(parameter)
+        for name in ("mean", "mean_square", "step"):
+            state[name].copy_(saved[name].reshape_as(state[name]))
+        if "remainder" in state:
+            _split(saved["weight"].reshape_as(weight), weight, state["remainder"])
+        else:
+            weight.copy_(saved["weight"].reshape_as(weight))
+
     @torch.no_grad()
     def gradient_norm(self) -> float:
         """Over all ranks' shards, in fp64: an fp32 sum over an embedding table is off in the fourth digit."""

@@ -1,5 +1,8 @@
 """Loads a model's config and weights from a folder or the hub."""
 
+import hashlib
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,6 +20,21 @@ def quiet_transformers() -> None:
 def absolute_name(name: str) -> str:
     """A hub id as it is, and a folder by its whole path, since a cluster's workers start in another directory."""
     return str(Path(name).absolute()) if Path(name).is_dir() else name
+
+
+def model_fingerprint(name: str) -> str:
+    """A hub id as it is, and a folder by samples of its files, so that it may move but not change."""
+    if not Path(name).is_dir():
+        return name
+    digest, block = hashlib.sha256(), 1 << 16
+    for path in sorted(
+        p for p in Path(name).iterdir() if p.name == "config.json" or p.suffix in (".safetensors", ".bin")
+    ):
+        with suppress(OSError), path.open("rb") as file:  # loading says more about one that cannot be read
+            size = path.stat().st_size
+            for offset in range(0, size, max(block, size // 256)):
+                digest.update(os.pread(file.fileno(), block, offset))
+    return digest.hexdigest()
 
 
 def load_model_config(name: str) -> PreTrainedConfig:

@@ -15,10 +15,13 @@ from typing import Literal
 import numpy as np
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import Tensor
 
 from nemo_rl_lite.batch import Pack, Totals
+from nemo_rl_lite.checkpoint.tensors import Reader, file_name
 from nemo_rl_lite.config.schema import PolicyConfig
+from nemo_rl_lite.errors import RunError, summarize
 from nemo_rl_lite.losses.base import LossFunction, LossInput
 from nemo_rl_lite.ops.logprobs import Scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
@@ -32,6 +35,7 @@ from nemo_rl_lite.policy.patch import widen_linears
 from nemo_rl_lite.policy.pretrained import quiet_transformers
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
+from nemo_rl_lite.policy.state import BackgroundWrite, restore, snapshot
 from nemo_rl_lite.policy.weights import export_model
 
 Reference = Literal["resident", "offloaded"] | None
@@ -175,5 +179,19 @@ class PolicyWorker:
             return torch.cuda.max_memory_allocated() / 2**20
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
+    def begin_save(self, folder: Path) -> None:
+        parts = snapshot(self.policy.model, self.optimizer, self.rank)
+        self._write = BackgroundWrite(folder / file_name(self.rank), parts)
+
+    def save_outcome(self, wait: bool) -> str | OSError | None:
+        return self._write.outcome(wait)
+
+    def restore(self, files: list[Path]) -> None:
+        """The reference keeps the weights that the run began from."""
+        restore(self.policy.model, self.optimizer, Reader(files))
+
     def export(self, folder: Path) -> None:
-        export_model(self.policy.model, self.adapters, self.dtypes.layers, folder, writes=self.rank == 0)
+        try:
+            export_model(self.policy.model, self.adapters, self.dtypes.layers, folder, writes=self.rank == 0)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"the model cannot be written in {folder.parent}: {summarize(error)}") from None

@@ -4,17 +4,21 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.durable import publish_folder, remove_folder, sync, write_whole
+from nemo_rl_lite.errors import InputError, RunError, summarize
 
-_OURS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "model", "adapter", "model.partial")
+RECORD = "run.json"
+_LOGS = ("metrics.jsonl", "samples.jsonl")
+_OURS = ("config.yaml", *_LOGS, "model", "adapter", "model.partial")
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:
@@ -46,19 +50,55 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
-        if taken := [name for name in _OURS if os.path.lexists(self.path / name)]:
-            raise InputError(f"output_dir: {path} already holds {taken[0]}, which is never overwritten; name another")
+        if not self.record() and (taken := [name for name in _OURS if os.path.lexists(self.path / name)]):
+            raise InputError(
+                f"output_dir: {path} already holds {taken[0]}, which is never overwritten, and no {RECORD} "
+                "to resume by; name another"
+            )
         existing = next(folder for folder in (self.path, *self.path.parents) if os.path.exists(folder))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise InputError(f"output_dir: {existing} is not a folder that can be written to")
 
-    def begin(self, settings: dict[str, Any]) -> None:
+    def record(self) -> dict[str, Any]:
+        """What run this is and how far it got, or nothing for a new folder."""
+        if not os.path.lexists(path := self.path / RECORD):
+            return {}
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "metrics.jsonl").touch(exist_ok=False)  # of two runs started at once, one stops here
-            (self.path / "config.yaml").write_text(config_as_yaml(settings), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"output_dir: cannot create {error.filename}: {error.strerror}") from None
+            record = json.loads(path.read_bytes())
+            if not isinstance(record["format"], int) or not {"id", "identity", "settings"} <= record.keys():
+                raise ValueError("it lacks some fields")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"output_dir: {path} is not the record of a run: {summarize(error)}") from None
+        return record
+
+    def note(self, **facts: Any) -> None:
+        with self._writing():
+            write_whole(self.path / RECORD, json.dumps(self.record() | facts, indent=1).encode())
+
+    def begin(self, record: dict[str, Any], after_step: int) -> None:
+        """Drops what was logged after the step that the run goes on from, since it will be logged again."""
+        self.note(**record)
+        with self._writing():
+            write_whole(self.path / "config.yaml", config_as_yaml(record["settings"]).encode())
+            (self.path / _LOGS[0]).touch()
+            for name in _LOGS:
+                if (self.path / name).exists():
+                    kept = [end for entry, end in self._entries(name) if after_step and entry["step"] <= after_step]
+                    os.truncate(self.path / name, max(kept, default=0))
+
+    def _entries(self, name: str) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each with the offset of its end. A line that a kill cut short is none."""
+        with open(self.path / name, "rb") as file:
+            for line in iter(file.readline, b""):
+                with suppress(ValueError):
+                    if line.endswith(b"\n") and isinstance(entry := json.loads(line), dict) and "step" in entry:
+                        yield entry, file.tell()
+
+    def history(self) -> dict[int, dict[str, float]]:
+        return {
+            entry["step"]: {key: math.nan if value is None else value for key, value in entry.items() if key != "step"}
+            for entry, _ in self._entries(_LOGS[0])
+        }
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
@@ -69,18 +109,38 @@ class RunFolder:
         self._append("samples.jsonl", step, samples)
 
     def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
-        with open(self.path / name, "a", encoding="utf-8") as file:
+        with self._writing(), open(self.path / name, "a", encoding="utf-8") as file:
             file.writelines(json.dumps({"step": step, **record}, allow_nan=False) + "\n" for record in records)
 
+    def sync_logs(self) -> None:
+        """Before a checkpoint counts, the steps up to it must be on the disk too."""
+        sync(*(self.path / name for name in _LOGS if (self.path / name).exists()))
+
     @contextmanager
-    def writing_model(self) -> Iterator[Path]:
-        """Yields a folder that is renamed to model/ once it is whole. An adapter/ in it is moved up."""
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"cannot write in {self.path}: {error.strerror or summarize(error)}. "
+                "Once that is mended, the same command goes on from the latest checkpoint"
+            ) from None
+
+    @contextmanager
+    def writing_model(self, step: int) -> Iterator[Path]:
+        """Yields a folder that replaces model/ once it is whole. An adapter/ in it is moved up."""
         partial = self.path / "model.partial"
-        partial.mkdir()
-        yield partial
-        if (partial / "adapter").exists():
-            (partial / "adapter").rename(self.path / "adapter")
-        partial.rename(self.path / "model")
+        try:
+            with self._writing():
+                remove_folder(partial)
+                partial.mkdir()
+                yield partial
+                if (partial / "adapter").exists():
+                    publish_folder(partial / "adapter", self.path / "adapter")
+                publish_folder(partial, self.path / "model")
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        self.note(exported_step=step)
 
 
 def write_model_card(folder: Path, algorithm: str, data_hash: str, settings: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Logs to wandb without ever prompting: offline where nobody is logged in."""
+"""Logs to wandb without ever prompting, offline where nobody is logged in. No failure of it stops training."""
 
 import os
 import shlex
@@ -11,11 +11,15 @@ from nemo_rl_lite.config.schema import LoggerConfig
 from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.terminal import say
 
+FINISH_SECONDS = 120  # for the last upload; what is left stays on the disk
 
-def _start(wandb: Any, config: LoggerConfig, folder: Path, settings: dict[str, Any]) -> Any:
+
+def _start(wandb: Any, config: LoggerConfig, folder: Path, settings: dict[str, Any], run_id: str) -> Any:
     def init(mode: str) -> Any:
-        names = {"project": config.wandb.project, "name": config.wandb.name or folder.name}
-        return wandb.init(**names, mode=mode, dir=folder, config=settings, settings=wandb.Settings(console="off"))
+        names = {"project": config.wandb.project, "name": config.wandb.name or folder.name, "id": run_id}
+        own = wandb.Settings(console="off", finish_timeout=FINISH_SECONDS)
+        resuming = {"resume": "allow", "allow_val_change": True} if mode == "online" else {}
+        return wandb.init(**names, **resuming, mode=mode, dir=folder, config=settings, settings=own)
 
     mode = config.wandb.mode or wandb.setup().settings.mode  # which holds WANDB_MODE and `wandb offline`
     if mode in ("offline", "dryrun"):
@@ -30,7 +34,7 @@ def _start(wandb: Any, config: LoggerConfig, folder: Path, settings: dict[str, A
                 say(f"wandb: {run.url}")
                 return run
             reason = "since nobody is logged in"
-        except wandb.Error as error:
+        except Exception as error:  # its clients raise their own kinds
             reason = f"since going online failed ({summarize(error)})"
     run = init("offline")
     say(f"wandb: offline, {reason}; to upload: wandb sync {shlex.quote(str(Path(run.dir).parent))}")
@@ -61,13 +65,34 @@ def check_wandb(config: LoggerConfig) -> None:
 def wandb_run(
     config: LoggerConfig, folder: Path, settings: dict[str, Any], run_id: str, history: dict[int, dict[str, float]]
 ) -> Iterator[Callable[[int, dict[str, float]], None]]:
-    """Yields `log(step, metrics)`."""
-    if not config.wandb_enabled:
-        yield lambda step, metrics: None
-        return
-    run, exit_code = _start(_import_wandb(), config, folder, settings), 1
+    """Yields `log(step, metrics)`. It first sends those steps of `history` that wandb's run lacks."""
+    run, is_well, exit_code = None, config.wandb_enabled, 1
+
+    @contextmanager
+    def surviving() -> Iterator[None]:
+        nonlocal is_well
+        try:
+            yield
+        except Exception as error:
+            if is_well:
+                say(f"Warning: wandb failed, and gets no more; metrics.jsonl has every step: {summarize(error)}")
+            is_well = False
+
+    def log(step: int, metrics: dict[str, float]) -> None:
+        if run and is_well and step >= first_step:
+            with surviving():
+                run.log(metrics, step=step, commit=True)
+
+    if config.wandb_enabled:
+        with surviving():
+            run = _start(_import_wandb(), config, folder, settings, run_id)
+            first_step = run.starting_step  # online, the one after its last; an offline file starts empty
     try:  # not `with run`, which prints a traceback for every exception
-        yield lambda step, metrics: run.log(metrics, step=step, commit=True)
+        for step, metrics in history.items():
+            log(step, metrics)
+        yield log
         exit_code = 0
     finally:
-        run.finish(exit_code)
+        if run:
+            with surviving():
+                run.finish(exit_code)

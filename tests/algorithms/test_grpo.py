@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_rl_lite.algorithms.grpo import run_grpo, start_grpo
+from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.algorithms.rollouts import as_group
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.generation.engine import Completion
@@ -15,7 +15,7 @@ from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.policy.scorer import Scorer
 from tests.support.oracle import stock_logprobs, stock_model
-from tests.support.runs import grpo_config, read_metrics, write_jsonl
+from tests.support.runs import grpo_config, read_metrics, start_grpo, write_jsonl
 from tests.support.sampling import take_step
 from tests.support.tiny import tiny_tokenizer
 

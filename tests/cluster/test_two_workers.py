@@ -103,5 +103,5 @@ def test_a_dead_worker_is_named(workers, tiny_model):
     """Last, since it ends the group."""
     policy = load_policy(workers, tiny_model("llama"))
     os.kill(workers.run(lambda _: os.getpid())[1], signal.SIGKILL)
-    with pytest.raises(RunError, match="policy worker 1 died"):
+    with pytest.raises(RunError, match=r"policy worker 1 \(pid \d+ on .*\) died: its process ended"):
         policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from nemo_rl_lite.data.dataset import batches
+from nemo_rl_lite.data.dataset import indices_of_step
 from nemo_rl_lite.errors import InputError
 from tests.support.data import assistant, chatml, load, texts, user
 from tests.support.runs import write_jsonl
@@ -163,9 +163,8 @@ def test_validation_is_the_users_or_none_and_shares_no_prompt(tmp_path, capsys):
 
 
 def test_batches_hold_every_row_once_an_epoch():
-    rows = list(range(10))
-    assert list(batches(rows, 4, 1, shuffle=False, seed=0)) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-    first, second = batches(rows, 10, 2, shuffle=True, seed=0)
-    assert sorted(first) == sorted(second) == rows
-    assert rows != first != second
-    assert next(batches(rows, 10, 1, shuffle=True, seed=0)) == first != next(batches(rows, 10, 1, shuffle=True, seed=1))
+    in_order = [indices_of_step(step, 10, 4, shuffle=False, seed=0) for step in (1, 2, 3, 4)]
+    assert in_order == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9], [0, 1, 2, 3]]
+    first, second = (indices_of_step(step, 10, 10, shuffle=True, seed=0) for step in (1, 2))
+    assert sorted(first) == sorted(second) == list(range(10)) != first != second
+    assert indices_of_step(1, 10, 10, True, seed=0) == first != indices_of_step(1, 10, 10, True, seed=1)

@@ -2,9 +2,8 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from nemo_rl_lite.algorithms.grpo import start_grpo
 from nemo_rl_lite.ops.checksum import MODULUS, checksum
-from tests.support.runs import grpo_config
+from tests.support.runs import grpo_config, start_grpo
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

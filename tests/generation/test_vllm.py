@@ -2,9 +2,8 @@
 
 import pytest
 
-from nemo_rl_lite.algorithms.grpo import start_grpo
 from nemo_rl_lite.errors import InputError
-from tests.support.runs import grpo_config
+from tests.support.runs import grpo_config, start_grpo
 from tests.support.sampling import ON_RAY, take_step
 
 pytestmark = pytest.mark.vllm

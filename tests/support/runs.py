@@ -5,6 +5,8 @@ import json
 import math
 from pathlib import Path
 
+from nemo_rl_lite.algorithms.grpo import prepare_grpo
+from nemo_rl_lite.cluster.group import FIRST_LAUNCH
 from nemo_rl_lite.cluster.policy import Policy
 from nemo_rl_lite.config.schema import DPOConfig, DPOSection, PolicyConfig
 from nemo_rl_lite.losses.dpo import dpo_loss
@@ -62,6 +64,11 @@ def grpo_config(folder, output_dir, *overrides):
     from nemo_rl_lite.cli import load_configs  # here, since tests/gpu runs without Hydra
 
     return load_configs([*settings, *overrides], algorithm="grpo")[0]
+
+
+def start_grpo(config):
+    job, start = prepare_grpo(config)
+    return start(job, FIRST_LAUNCH)
 
 
 def read_metrics(folder, name="metrics.jsonl"):

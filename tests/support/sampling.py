@@ -13,7 +13,7 @@ def take_step(grpo):
     """On the same rows each time."""
     take_step.steps[grpo] += 1
     grpo.rollouts.job.folder.path.mkdir(exist_ok=True)
-    metrics, _ = grpo.step(take_step.steps[grpo], list(grpo.rollouts.job.dataset.train[:3]), None, 3e-3)
+    metrics, _ = grpo.step(take_step.steps[grpo], list(grpo.rollouts.job.dataset.train[:3]), 3e-3)
     grpo.check(take_step.steps[grpo], metrics)
     return metrics
 

@@ -1,0 +1,105 @@
+"""Decides where a run begins, from what its folders hold. It refuses to go on with another run's work."""
+
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.checkpoint.store import FORMAT, Checkpoint, check_format
+from nemo_rl_lite.config.validate import leaves
+from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.policy.pretrained import model_fingerprint
+from nemo_rl_lite.terminal import say
+
+_NO_EFFECT_ON_TRAINING = ("output_dir", "cluster.", "logger.", "checkpointing.")
+
+
+@dataclass(frozen=True)
+class Beginning:
+    record: dict[str, Any]  # which run this is: for output_dir and for each checkpoint
+    checkpoint: Checkpoint | None = None
+    is_finished: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+
+def _identity(job: Job) -> dict[str, Any]:
+    """What a checkpoint's weights and its place in the data mean nothing without."""
+    config, lora = job.config, job.config.policy.dtensor_cfg.lora_cfg
+    return {
+        "algorithm": config.algorithm,
+        "model": model_fingerprint(config.policy.model_name),
+        "training data": job.dataset.fingerprint,
+        "seed": config.schedule.seed,
+        "data.shuffle": config.data.shuffle,
+        "rows a step": config.rows_per_step,
+        "LoRA": [lora.dim, lora.alpha, lora.target_modules] if lora.enabled else None,
+    }
+
+
+def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    before, after = (dict(leaves(record["settings"])) for record in (earlier, now))
+    return {key: f"{key} {before[key]} -> {value}" for key, value in after.items() if before.get(key, value) != value}
+
+
+def _check_same_run(earlier: dict[str, Any], now: dict[str, Any], where: str) -> None:
+    was = earlier["identity"]
+    if differing := [name for name, value in was.items() if now["identity"].get(name) != value]:
+        name = differing[0]
+        causes = {
+            "model": ("policy.model_name",),
+            "training data": ("data.", "policy.tok", "policy.max_total", "sft.sc"),
+        }
+        detail = f"{was[name]} -> {now['identity'].get(name)}"
+        if name in causes:
+            keys = [text for key, text in _changes(earlier, now).items() if key.startswith(causes[name])]
+            detail = ", ".join(keys) or "its content has changed"
+        raise InputError(f"{where} holds a run that differs in its {name} ({detail}); name another folder")
+
+
+def find_beginning(job: Job) -> Beginning:
+    """It writes nothing."""
+    folder, steps = job.folder.path, job.total_steps
+    settings = job.config.model_dump(mode="json") | {"output_dir": str(folder)}
+    now = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "identity": _identity(job), "settings": settings}
+    if earlier := job.folder.record():
+        check_format(earlier, folder)
+        _check_same_run(earlier, now, f"output_dir: {folder}")
+        now["id"] = earlier["id"]
+    if earlier.get("exported_step") == steps and (folder / "model").exists():
+        if changed := [
+            text for key, text in _changes(earlier, now).items() if not key.startswith(_NO_EFFECT_ON_TRAINING)
+        ]:
+            raise InputError(
+                f"output_dir: {folder} holds a finished run with other settings ({', '.join(changed)}). "
+                "Name another folder, or give it more steps and epochs to go on"
+            )
+        say(f"The run in {folder} has finished its {steps} steps; more steps and epochs would extend it")
+        return Beginning(now, is_finished=True)
+
+    if not (checkpoint := job.checkpoints.latest()):
+        has_got_far = {"saved_step", "exported_step"} & earlier.keys()
+        if has_got_far or (earlier and not earlier["settings"]["checkpointing"]["enabled"]):
+            raise InputError(
+                f"output_dir: {folder} holds a run, but {job.checkpoints.folder} has no checkpoint of it; "
+                "name another folder"
+            )
+        if earlier:
+            say(f"Starting the run in {folder} again, since it stopped before its first checkpoint")
+        return Beginning(now)
+
+    saved = checkpoint.state["run"]
+    _check_same_run(saved, now, str(checkpoint.path))
+    if saved["id"] != now["id"] and not checkpoint.path.is_relative_to(folder):
+        raise InputError(
+            f"checkpointing.checkpoint_dir: {job.checkpoints.folder} belongs to the run in "
+            f"{saved['settings']['output_dir']}; name that as output_dir to resume it, or name another checkpoint_dir"
+        )
+    if checkpoint.step > steps:
+        raise InputError(f"{checkpoint.path} is past the end of this run, which has {steps} steps; raise max_num_steps")
+    say(f"Resuming from {checkpoint.path}, after step {checkpoint.step} of {steps}")
+    if changed := list(_changes(saved, now).values()):
+        say(f"  changed since: {', '.join(changed)}")
+    return Beginning(now, checkpoint)
