@@ -9,7 +9,7 @@ import torch
 
 from nemo_rl_lite.shipped import KERNELS
 
-Argument = torch.Tensor | ctypes.c_int | ctypes.c_longlong | ctypes.c_float
+Argument = torch.Tensor | ctypes.c_int | ctypes.c_longlong | ctypes.c_float | ctypes.c_void_p
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -24,7 +24,9 @@ def compile_cubin(file_name: str, architecture: str, *options: str) -> tuple[byt
     from cuda.bindings import nvrtc
 
     source = (KERNELS / file_name).read_bytes()
-    program = _checked(nvrtc.nvrtcCreateProgram(source, file_name.encode(), 0, [], []))
+    headers = {path.name.encode(): path.read_bytes() for path in KERNELS.glob("*.cuh")}
+    includes = len(headers), list(headers.values()), list(headers)
+    program = _checked(nvrtc.nvrtcCreateProgram(source, file_name.encode(), *includes))
     try:
         flags = [flag.encode() for flag in ("--std=c++17", f"--gpu-architecture={architecture}", *options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
@@ -67,13 +69,20 @@ class _Module:
         finally:
             _checked(self._driver.cuCtxPopCurrent())
 
+    def _stream(self) -> Any:
+        return self._driver.CUstream(torch.cuda.current_stream(self._device_index).cuda_stream)
+
     def __call__(self, kernel: str, blocks: int, threads: int, *arguments: Argument) -> None:
         if kernel not in self._functions:
             self._functions[kernel] = self._call(self._driver.cuModuleGetFunction, self._module, kernel.encode())
-        stream = self._driver.CUstream(torch.cuda.current_stream(self._device_index).cuda_stream)
-        parameters = Parameters(arguments)
+        stream, parameters = self._stream(), Parameters(arguments)
         shape = (blocks, 1, 1, threads, 1, 1)
         self._call(self._driver.cuLaunchKernel, self._functions[kernel], *shape, 0, stream, parameters.address, 0)
+
+    def memset(self, buffer: torch.Tensor) -> None:
+        """Zeroes a contiguous buffer of whole 32-bit words."""
+        address = self._driver.CUdeviceptr(buffer.data_ptr())
+        self._call(self._driver.cuMemsetD32Async, address, 0, buffer.nbytes // 4, self._stream())
 
 
 @functools.cache

@@ -19,8 +19,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, unit_offset: bool = False
     return _forward(x, weight, eps, unit_offset, round_first)[0]
 
 
-def _as_rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     return x.contiguous().view(-1, x.shape[-1])
+
+
+def check_parameter(x: Tensor, parameter: Tensor, name: str = "weight") -> None:
+    """The kernels take bare pointers, so nothing after this would notice a mismatch."""
+    found = parameter.dtype, parameter.device, parameter.shape
+    if x.dtype not in DTYPES or found != (x.dtype, x.device, x.shape[-1:]):
+        raise ValueError(
+            f"a norm needs an fp32, bf16 or fp16 input and a {name} of its dtype, device and width; got {x.dtype} "
+            f"{tuple(x.shape)} on {x.device} and {parameter.dtype} {tuple(parameter.shape)} on {parameter.device}"
+        )
 
 
 def _forward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -29,15 +39,10 @@ def _forward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("nemo_rl_lite::rms_norm", mutates_args=())
 def _forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, round_first: bool) -> tuple[Tensor, Tensor]:
-    # The kernels take bare pointers, so nothing after this would notice a mismatch.
-    if x.dtype not in DTYPES or (weight.dtype, weight.device, weight.shape) != (x.dtype, x.device, x.shape[-1:]):
-        raise ValueError(
-            "rms_norm needs an fp32, bf16 or fp16 input and a weight of its dtype, device and width; got "
-            f"{x.dtype} {tuple(x.shape)} on {x.device} and {weight.dtype} {tuple(weight.shape)} on {weight.device}"
-        )
+    check_parameter(x, weight)
     if x.numel() == 0:
         return _forward_outputs(x)
-    arguments = _as_rows(x), weight.contiguous(), eps, unit_offset, round_first
+    arguments = as_rows(x), weight.contiguous(), eps, unit_offset, round_first
     if x.is_cuda:
         y, rstd = rms_norm_cuda.forward(nvrtc.launcher(rms_norm_cuda.SOURCE, x.device.index), *arguments)
     else:
@@ -51,7 +56,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return x.new_empty(x.shape), weight.new_zeros(weight.shape)
-    arguments = _as_rows(dy), _as_rows(x), weight.contiguous(), rstd.contiguous().view(-1), unit_offset, round_first
+    arguments = as_rows(dy), as_rows(x), weight.contiguous(), rstd.contiguous().view(-1), unit_offset, round_first
     if x.is_cuda:
         dx, dw = rms_norm_cuda.backward(nvrtc.launcher(rms_norm_cuda.SOURCE, x.device.index), *arguments)
     else:

@@ -11,7 +11,7 @@ LANES = 2048
 TILE = 32
 
 
-def _row_mean(terms: Tensor) -> Tensor:
+def row_mean(terms: Tensor) -> Tensor:
     """Overwrites `terms`."""
     hidden = terms.shape[1]
     lanes = terms[:, :LANES]
@@ -23,6 +23,12 @@ def _row_mean(terms: Tensor) -> Tensor:
             lanes = F.pad(lanes, (0, 1))
         lanes = lanes[:, 0::2] + lanes[:, 1::2]
     return (lanes + 0.0) / lanes.new_full((1, 1), hidden)  # the kernel's sums start at +0, so they are never -0
+
+
+def rstd_of(wide: Tensor, eps: float) -> Tensor:
+    # Vector math libraries do not round an fp32 square root correctly; one taken in fp64 always rounds right.
+    root = (row_mean(wide * wide) + eps).double().sqrt().float()
+    return torch.ones_like(root) / root
 
 
 def _fold_rows(terms: Tensor) -> Tensor:
@@ -39,9 +45,7 @@ def _scale(weight: Tensor, unit_offset: bool) -> Tensor:
 
 def forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, round_first: bool) -> tuple[Tensor, Tensor]:
     wide = x.float()
-    # Vector math libraries do not round an fp32 square root correctly; one taken in fp64 always rounds right.
-    root = (_row_mean(wide * wide) + eps).double().sqrt().float()
-    rstd = torch.ones_like(root) / root
+    rstd = rstd_of(wide, eps)
     normalized = wide * rstd
     if round_first:
         normalized = normalized.to(x.dtype).float()
@@ -57,6 +61,6 @@ def backward(
     while len(dw) > 1:
         dw = _fold_rows(dw)
     scaled = wide_dy * _scale(weight, unit_offset)
-    mean = _row_mean(scaled * normalized)
+    mean = row_mean(scaled * normalized)
     dx = scaled.sub_(normalized.mul_(mean)).mul_(rstd)
     return dx.to(x.dtype), dw[0].to(weight.dtype)

@@ -1,9 +1,10 @@
-// Runs a header-free CUDA source on the CPU. Compile with -DSOURCE='"path.cu"' -DKERNELS='X(name) X(name)'.
+// Runs a CUDA source on the CPU. Compile with -DSOURCE='"path.cu"' -DKERNELS='X(name) X(name)'.
 //
 // Threads are coroutines. One warp runs as far as it can before the next starts, so a missing __syncthreads reads
 // shared memory too early, as it could on a GPU.
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -24,7 +25,7 @@ enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 struct Thread {
   ucontext_t context;
   State state;
-  float offered;
+  unsigned offered;
   char stack[1 << 16];
 };
 static std::vector<Thread> threads;
@@ -90,14 +91,21 @@ To bit_cast(From from) {
 
 inline void __syncthreads() { shim::wait(shim::AT_BARRIER); }
 
-inline float __shfl_xor_sync(unsigned, float value, int mask) {
-  shim::threads[threadIdx.x].offered = value;
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  shim::threads[threadIdx.x].offered = shim::bit_cast<unsigned>(value);
   shim::wait(shim::AT_SHUFFLE);
-  float taken = shim::threads[threadIdx.x ^ mask].offered;
+  T taken = shim::bit_cast<T>(shim::threads[threadIdx.x ^ mask].offered);
   shim::wait(shim::AT_SHUFFLE);
   return taken;
 }
 
+// One thread runs at a time, so these are atomic as they stand. There is none for floats.
+inline void atomicMax(unsigned* to, unsigned value) { *to = std::max(*to, value); }
+inline void atomicAdd(unsigned long long* to, unsigned long long value) { *to += value; }
+
+using std::max;
+using std::min;
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
