@@ -3,7 +3,11 @@
 import torch
 
 from nemo_rl_lite.ops.fp8 import FORWARD, fp8_linear
-from tests.support.norms import assert_same_bits
+from nemo_rl_lite.ops.norm_fp8 import layer_norm_fp8, rms_norm_fp8
+from tests.support.norms import EPS, STYLES, assert_same_bits
+
+NORMS = [*STYLES, "layer", "layer without bias"]
+SCALE = torch.tensor([0.0, 256.0])[1]  # unaligned, and large enough that some of a norm's results saturate
 
 # Leading shape, input features, output features: aligned, ragged in each size, one vector, and no rows.
 LINEAR_SHAPES = [((32,), 48, 16), ((3, 7), 33, 5), ((5,), 16, 32), ((16,), 1, 1), ((), 20, 17), ((0,), 16, 16)]
@@ -60,3 +64,24 @@ def run_linear(x, weight, bias, dy, scales, **options):
     records = []
     y = fp8_linear(x, weight, bias, scales, lambda *three: records.append(three), **options)
     return (y.detach(), *torch.autograd.grad(y, [t for t in (x, weight, bias) if t is not None], dy)), records
+
+
+def extreme_rows(hidden, dtype):
+    """Rows of zeros, subnormals and constants, and rows whose squares, sum or distance from the mean overflow."""
+    limits, signs = torch.finfo(dtype), torch.ones(3, hidden, dtype=torch.float64)
+    signs[1, hidden // 2 :], signs[2, 1:] = -1, -1
+    sizes = 0.0, limits.tiny / 4, 3.0, limits.max**0.75, limits.max
+    return torch.cat([signs * size for size in sizes]).to(dtype)
+
+
+def call_norm(norm, x, weight, bias, scale):
+    if norm in STYLES:
+        return rms_norm_fp8(x, weight, EPS, scale, unit_offset=STYLES[norm][0], round_first=STYLES[norm][1])
+    return layer_norm_fp8(x, weight, bias if norm == "layer" else None, EPS, scale)
+
+
+def run_norm(norm, x, weight, dy):
+    """Returns y, dx, dw and, with a bias, db; and the cast. The bias is the weight, rolled."""
+    leaves = [t.detach().requires_grad_() for t in (x, weight, weight.roll(3))]
+    y, quantized = call_norm(norm, *leaves, SCALE.to(x.device))
+    return (y.detach(), *torch.autograd.grad(y, leaves if norm == "layer" else leaves[:2], dy)), quantized
