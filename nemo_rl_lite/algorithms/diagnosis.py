@@ -59,14 +59,15 @@ def explain(split: Split, config: GRPOConfig, backend: str) -> str:
     stale = "policy.generation.vllm_cfg.enable_prefix_caching=false"
     if config.grpo.async_grpo.enabled:
         stale = "a lower policy.optimizer.kwargs.lr or grpo.async_grpo.enabled=false"
-    wider = {"policy.generation.vllm_cfg.precision": split.sampler_rounding, "policy.precision": split.trainer_rounding}
+    trainer = "policy.fp8_cfg.enabled=false" if config.policy.fp8_cfg.enabled else "policy.precision=float32"
+    wider = {"policy.generation.vllm_cfg.precision=float32": split.sampler_rounding, trainer: split.trainer_rounding}
     other = "transformers" if backend == "vllm" else "vllm"
     rounding = (
         f"rounding moves the sampler by {split.sampler_rounding:.2g} and the trainer by {split.trainer_rounding:.2g}"
     )
     parts = {
         "weights": (split.weights, "it sampled from older weights, or from a cache that they filled", stale),
-        "dtype": (split.dtype, rounding, " and ".join(f"{key}=float32" for key, size in wider.items() if size)),
+        "dtype": (split.dtype, rounding, " and ".join(setting for setting, size in wider.items() if size)),
         "remainder": (split.remainder, "the two compute the model differently", f"policy.generation.backend={other}"),
     }
     cause = max(parts, key=lambda name: parts[name][0])

@@ -25,7 +25,7 @@ def run_dpo(config: DPOConfig) -> Path:
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[DPO]:
         with start_workers(config.cluster, launch) as workers:
-            policy = Policy(workers, config.policy, reference, dpo.seed)
+            policy = Policy(workers, config.policy, reference, dpo.seed, job.sample)
             yield DPO(precompute_reference(job, policy) if dpo.reference == "precomputed" else job, policy, dpo)
 
     return train(prepare_job(config), start)

@@ -51,7 +51,7 @@ def prepare_grpo(config: GRPOConfig) -> tuple[Job, Callable[[Job, Launch], Abstr
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[GRPO]:
         with start_workers_and_engines(config, backend, launch) as (workers, engines):
-            policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed)
+            policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed, job.sample)
             sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
             yield GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
 

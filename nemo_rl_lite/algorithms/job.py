@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_lite.batch import Group
 from nemo_rl_lite.checkpoint.store import CheckpointStore
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import RunConfig
@@ -22,6 +23,8 @@ from nemo_rl_lite.rewards.builtin import COMPARING
 from nemo_rl_lite.terminal import say
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
 from nemo_rl_lite.tracking.wandb_run import check_wandb
+
+SAMPLE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,12 @@ class Job:
 
     def rows(self, step: int) -> list[Any]:
         return [self.dataset.train[index] for index in self.indices(step)]
+
+    @property
+    def sample(self) -> list[Group]:
+        """Some of the first step's rows. In GRPO, which has no completions yet, a prompt continues its first token."""
+        rows = [self.dataset.train[index] for index in self.indices(1)[:SAMPLE_ROWS]]
+        return [row if isinstance(row, Group) else Group(row.ids[:1], [row.ids[1:] or row.ids]) for row in rows]
 
     @contextmanager
     def claim_folders(self) -> Iterator[tuple[Path, ...]]:

@@ -21,7 +21,7 @@ def run_sft(config: SFTConfig) -> Path:
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[SFT]:
         with start_workers(config.cluster, launch) as workers:
-            yield SFT(job, Policy(workers, config.policy, reference=None, seed=config.sft.seed), sft_loss)
+            yield SFT(job, Policy(workers, config.policy, None, config.sft.seed, job.sample), sft_loss)
 
     return train(prepare_job(config), start)
 

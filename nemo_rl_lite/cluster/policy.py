@@ -18,6 +18,7 @@ from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.mesh import check_sizes
 from nemo_rl_lite.policy.pretrained import absolute_name, load_model_config
+from nemo_rl_lite.policy.scaling import ROLES
 from nemo_rl_lite.policy.worker import Reference
 from nemo_rl_lite.terminal import say
 
@@ -36,7 +37,10 @@ def start_workers(config: ClusterConfig, launch: Launch = FIRST_LAUNCH) -> Itera
 
 
 class Policy:
-    def __init__(self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int) -> None:
+    def __init__(
+        self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int, sample: Sequence[Group]
+    ) -> None:
+        """FP8 measures its first scales on the `sample`."""
         self._workers, self._config = workers, config
         check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
         self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
@@ -51,6 +55,8 @@ class Policy:
         }
         for note in report.notes:
             say(note)
+        if config.fp8_cfg.enabled:
+            say(self._run("calibrate_fp8", self._plan(sample), Totals.of(sample))[0])
 
     def _plan(self, groups: Sequence[Group]) -> list[list[Pack]]:
         limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
@@ -101,7 +107,11 @@ class Policy:
 
     def step(self, lr: float) -> dict[str, float]:
         """Applies the gradient of the batches run since the last step, and returns the update's metrics."""
-        return self._workers.call("step", lr)[0]
+        metrics = self._workers.call("step", lr)[0]
+        if self._config.fp8_cfg.enabled:
+            for role, (*lost, count) in zip(ROLES, np.sum(self._workers.call("fp8_counts"), 0).tolist(), strict=True):
+                metrics[f"fp8_saturation/{role}"], metrics[f"fp8_underflow/{role}"] = (n / max(count, 1) for n in lost)
+        return metrics
 
     def peak_memory_mib(self) -> float:
         return max(self._workers.call("peak_memory_mib"))
@@ -114,7 +124,8 @@ class Policy:
         return self._workers.call("save_outcome", wait)
 
     def restore(self, files: list[Path]) -> None:
-        self._workers.call("restore", files)
+        for note in self._workers.call("restore", files)[0]:
+            say(note)
 
     def export(self, folder: Path) -> None:
         self._workers.call("export", folder)

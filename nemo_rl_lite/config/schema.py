@@ -86,6 +86,12 @@ class DTensorConfig(Section):
     lora_cfg: LoraConfig = LoraConfig()
 
 
+class Fp8Config(Section):
+    enabled: bool = False
+    amax_history_len: Count = 16
+    tp_only_amax_red: bool = False
+
+
 class PolicyConfig(Section):
     model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     precision: Precision = "bfloat16-mixed"
@@ -101,6 +107,7 @@ class PolicyConfig(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
+    fp8_cfg: Fp8Config = Fp8Config()
 
 
 class CheckpointingConfig(Section):

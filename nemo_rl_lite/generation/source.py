@@ -75,7 +75,7 @@ class SourceWorker(PolicyWorker):
         sampled = [pack.values.get("sampler_logprobs") for pack in packs]
         trained = [scores.filtered for scores in self.score(self.policy, packs, sampling)]
         exact = rounded = trained
-        if sampler_dtype and self.dtypes.compute != torch.float32:
+        if sampler_dtype and (self.dtypes.compute != torch.float32 or self.fp8):
             exact = rounded = self._score_in(torch.float32, packs, sampling)
         if sampler_dtype and sampler_dtype != torch.float32:
             rounded = self._score_in(sampler_dtype, packs, sampling)

@@ -26,6 +26,7 @@ from nemo_rl_lite.losses.base import LossFunction, LossInput
 from nemo_rl_lite.ops.logprobs import Scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.policy.fp8 import Fp8
 from nemo_rl_lite.policy.loading import add_adapters, allocate, check_layout, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.policy.lora import Adapters
 from nemo_rl_lite.policy.mesh import Layout
@@ -33,6 +34,7 @@ from nemo_rl_lite.policy.observe import Observed, describe, observe_dtypes
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
 from nemo_rl_lite.policy.patch import widen_linears
 from nemo_rl_lite.policy.pretrained import quiet_transformers
+from nemo_rl_lite.policy.scaling import HEADROOM, DelayedScaling
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
 from nemo_rl_lite.policy.state import BackgroundWrite, restore, snapshot
@@ -99,6 +101,7 @@ class PolicyWorker:
             self.reference, _ = self.new_scorer(config, Dtypes(compute, compute), offloaded)
             copy_weights(self.policy, self.reference, torch.float32)
         self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
+        self.fp8 = Fp8(self.policy, self.reference, config.fp8_cfg, self.layout) if config.fp8_cfg.enabled else None
 
         has_experts = any("expert" in name or "moe" in name for name, _ in self.policy.named_parameters())
         branches = {"torch.compile": config.compile, "experts": has_experts, "CUDA": self.device.type == "cuda"}
@@ -106,6 +109,8 @@ class PolicyWorker:
         if self.grad_mode_branch and reference:
             notes.append(f"Reference: runs the training graph, since {self.grad_mode_branch} may branch on grad mode")
         observed = observe_dtypes(self.policy, self.optimizer, self.device)
+        if self.fp8:
+            observed["layers"]["products"] = min(self.fp8.scaling.operand_dtypes, key=str)
         notes.append(f"Precision {config.precision}, as observed:\n{describe(observed)}")
         if needs_widening(self.device, self.dtypes.compute):
             notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
@@ -120,6 +125,27 @@ class PolicyWorker:
         shard(scorer, config, dtypes, self.layout, offloaded)
         allocate(scorer, self.device, offloaded)
         return scorer, adapters
+
+    def calibrate_fp8(self, packs: list[Pack], totals: Totals) -> str:
+        """Finds the first step's scales, which the reference keeps."""
+        assert self.fp8
+        self._sample = [pack.to(self.device) for pack in packs], totals
+        self._calibrate(self.fp8.scaling, is_first=True)
+        return self.fp8.describe(self.device)
+
+    def _calibrate(self, scaling: DelayedScaling, is_first: bool) -> None:
+        packs, totals = self._sample
+        with scaling.calibrating(is_first):
+            for pack in packs:
+                scaling.is_recording = not pack.is_filler
+                # With the headroom, the scales then suit a loss that weighs a token by up to 1 / sequences.
+                (self.policy(pack).logprobs.sum() / (totals.sequences * HEADROOM[-1])).backward()
+        scaling.take_counts()
+        self.optimizer.zero_grad()
+
+    def fp8_counts(self) -> list[list[int]]:
+        assert self.fp8
+        return self.fp8.scaling.take_counts()
 
     def score(self, scorer: Scorer, packs: list[Pack], sampling: Sampling) -> list[Scores]:
         """The bits of a training forward, with nothing kept for a backward pass."""
@@ -136,7 +162,10 @@ class PolicyWorker:
     def _score_reference(self, packs: list[Pack], temperature: float) -> list[Tensor | None]:
         if not self._has_reference:
             return [pack.values.get("reference_logprobs") for pack in packs]
-        with self.adapters.switched_off() if self.adapters else nullcontext():
+        with (
+            self.adapters.switched_off() if self.adapters else nullcontext(),
+            self.fp8.scaling.as_at_first() if self.fp8 else nullcontext(),
+        ):
             return [one.logprobs for one in self.score(self.reference or self.policy, packs, Sampling(temperature))]
 
     def run_batch(
@@ -162,6 +191,8 @@ class PolicyWorker:
                 for collected, values in ((sums, {"loss": loss, **output.sums}), (maxima, output.maxima)):
                     for name, value in values.items():
                         collected[name].append(value.detach())
+            if self.fp8:
+                self.fp8.scaling.is_recording = not pack.is_filler
             if backward:
                 loss.backward()
         return Shares(_as_floats(sums), _as_floats(maxima))
@@ -171,6 +202,8 @@ class PolicyWorker:
         norm, unchanged = self.optimizer.gradient_norm(), 1.0
         if math.isfinite(norm):
             unchanged = self.optimizer.step(lr, clipping_scale(norm, self.config.max_grad_norm))
+        if self.fp8:
+            (self.fp8.scaling.update if math.isfinite(norm) else self.fp8.scaling.discard)()
         self.optimizer.zero_grad()
         return {"grad_norm": norm, "unchanged_weight_fraction": unchanged}
 
@@ -180,15 +213,22 @@ class PolicyWorker:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
     def begin_save(self, folder: Path) -> None:
-        parts = snapshot(self.policy.model, self.optimizer, self.rank)
+        parts = snapshot(self.policy.model, self.optimizer, self.rank) | (
+            self.fp8.scaling.snapshot() if self.fp8 else {}
+        )
         self._write = BackgroundWrite(folder / file_name(self.rank), parts)
 
     def save_outcome(self, wait: bool) -> str | OSError | None:
         return self._write.outcome(wait)
 
-    def restore(self, files: list[Path]) -> None:
-        """The reference keeps the weights that the run began from."""
-        restore(self.policy.model, self.optimizer, Reader(files))
+    def restore(self, files: list[Path]) -> list[str]:
+        """The reference keeps the weights that the run began from. Returns what to tell the user."""
+        restore(self.policy.model, self.optimizer, reader := Reader(files))
+        if not self.fp8:
+            return []
+        if not (done := self.fp8.scaling.restore(reader)):
+            self._calibrate(self.fp8.scaling, is_first=False)
+        return [f"FP8: {done or 'the checkpoint was saved without it, so its scales were measured anew'}"]
 
     def export(self, folder: Path) -> None:
         try:

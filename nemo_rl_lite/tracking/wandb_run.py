@@ -86,7 +86,7 @@ def wandb_run(
     if config.wandb_enabled:
         with surviving():
             run = _start(_import_wandb(), config, folder, settings, run_id)
-            first_step = run.starting_step  # online, the one after its last; an offline file starts empty
+            first_step = run.step  # online, the one after its last; an offline file starts empty
     try:  # not `with run`, which prints a traceback for every exception
         for step, metrics in history.items():
             log(step, metrics)

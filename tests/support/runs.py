@@ -31,7 +31,13 @@ def load_policy(
         "sequence_packing": {"train_mb_tokens": tokens},
         "dtensor_cfg": {"activation_checkpointing": checkpointing, "lora_cfg": dict(lora), **dict(mesh)},
     }
-    return Policy(workers, PolicyConfig(model_name=folder, precision=precision, **settings), reference, seed=0)
+    return Policy(
+        workers,
+        PolicyConfig(model_name=folder, precision=precision, **settings),
+        reference,
+        seed=0,
+        sample=random_pairs(8, seed=1),
+    )
 
 
 def assert_exact_first_step(policy):

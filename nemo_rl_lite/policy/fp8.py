@@ -1,0 +1,101 @@
+"""Makes the layers' linears compute in FP8, and fuses each norm that feeds one with the cast of its result."""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl_lite.config.schema import Fp8Config
+from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.ops.fp8 import Quantized, fp8_linear
+from nemo_rl_lite.ops.norm_fp8 import forces_memset, layer_norm_fp8, rms_norm_fp8
+from nemo_rl_lite.policy.mesh import Layout
+from nemo_rl_lite.policy.patch import is_plain_linear, matrix_of, replace_forward
+from nemo_rl_lite.policy.scaling import DelayedScaling
+from nemo_rl_lite.policy.scorer import Scorer
+from nemo_rl_lite.policy.shard import find_layers
+
+_LEFT_OUT = re.compile(r"lora_|router|(\.|_expert_)gate(\.base_layer)?$")  # a router's rounding would change its choice
+
+
+class _FromNorm(NamedTuple):
+    """Rides on a norm's result through the model's own code, to the linears that read it."""
+
+    norm: str
+    version: int  # of the tensor, which the model might change in place
+    cast: tuple[Quantized, Tensor] | None  # with its scale
+
+
+class Fp8:
+    def __init__(self, policy: Scorer, reference: Scorer | None, config: Fp8Config, layout: Layout) -> None:
+        if layout.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+            raise InputError(f"policy.fp8_cfg.enabled: {torch.cuda.get_device_name()} has no FP8; Ada or later has")
+        inside = {module for layer in find_layers(policy) for module in layer.modules()}
+        modules = {name: module for name, module in policy.model.named_modules() if module in inside}
+        linears = [name for name, module in modules.items() if not _LEFT_OUT.search(name) and is_plain_linear(module)]
+        if not linears:
+            raise InputError("policy.fp8_cfg.enabled: the model's layers have no plain linear module")
+        self.scaling, self._config = DelayedScaling(linears, config, layout), config
+        self.rows = {name: row for row, name in enumerate(linears)}
+        self.fed_rows: dict[str, int] = {}  # for each norm, the first linear seen to read its result
+        forwards = dict.fromkeys(linears, _linear_forward) | {n: _norm_forward for n, m in modules.items() if _fuses(m)}
+        for scorer in filter(None, (policy, reference)):
+            for name, forward in forwards.items():
+                module = scorer.model.get_submodule(name)
+                vars(module).update(fp8=self, fp8_name=name, wide_forward=module.forward)
+                replace_forward(module, forward)
+
+    def describe(self, device: torch.device) -> str:
+        group = "each replica's ranks" if self._config.tp_only_amax_red else "all ranks"
+        clearing = "memset, as NEMO_RL_LITE_FORCE_MEMSET asks" if forces_memset() else "a fill kernel"
+        path = f"their buffers cleared by {clearing}" if device.type == "cuda" else "emulated on the CPU"
+        return f"FP8: {len(self.rows)} linears and {len(self.fed_rows)} fused norms, {path}; amax over {group}"
+
+
+def _fuses(module: nn.Module) -> bool:
+    is_layer_norm = type(module) is nn.LayerNorm and module.weight is not None and module.weight.dim() == 1
+    return is_layer_norm or hasattr(module, "rms_norm_options")
+
+
+@torch.compiler.disable
+def _norm_forward(self: Any, x: Tensor) -> Tensor:
+    scaling, row = self.fp8.scaling, self.fp8.fed_rows.get(self.fp8_name)
+    if scaling.is_calibrating or row is None:
+        y, cast = self.wide_forward(x), None
+    else:
+        scale, weight = scaling.scales[row, 0], self.weight.to(x.dtype)
+        if isinstance(self, nn.LayerNorm):
+            y, y8 = layer_norm_fp8(x, weight, None if self.bias is None else self.bias.to(x.dtype), self.eps, scale)
+        else:
+            y, y8 = rms_norm_fp8(x, weight, scale=scale, **self.rms_norm_options)
+        cast = y8, scale
+    y.from_norm = _FromNorm(self.fp8_name, y._version, cast)
+    return y
+
+
+@torch.compiler.disable  # it reads and writes the scaling's tables
+def _linear_forward(self: Any, x: Tensor) -> Tensor:
+    scaling, row, source = self.fp8.scaling, self.fp8.rows[self.fp8_name], getattr(x, "from_norm", None)
+    source = source if source and source.version == x._version else None
+    if scaling.is_calibrating:
+        if source:
+            self.fp8.fed_rows.setdefault(source.norm, row)
+        return _measured(self, x, scaling, row)
+    scales, x8 = scaling.scales[row], None
+    if source and source.cast:
+        x8, scales = source.cast[0], torch.cat([source.cast[1][None], scales[1:]])
+    return fp8_linear(x, matrix_of(self), self.bias, scales, functools.partial(scaling.record, row), x8)
+
+
+def _measured(linear: Any, x: Tensor, scaling: DelayedScaling, row: int) -> Tensor:
+    def note(column: int, tensor: Tensor) -> None:
+        if tensor.numel():
+            scaling.note_amax(row, column, tensor.detach().abs().amax())
+
+    note(0, x)
+    note(1, linear.weight)
+    if (y := linear.wide_forward(x)).requires_grad:
+        y.register_hook(functools.partial(note, 2))
+    return y
