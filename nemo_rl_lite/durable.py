@@ -39,6 +39,9 @@ def remove_folder(folder: Path) -> None:
 
 
 def publish_folder(partial: Path, folder: Path) -> None:
+    for file in partial.glob("*.safetensors"):  # which are made for their owner alone, whatever the umask
+        with suppress(OSError):  # some file systems have no modes
+            file.chmod(partial.stat().st_mode & 0o666)
     sync(*partial.rglob("*"), partial)
     remove_folder(folder)
     partial.rename(folder)

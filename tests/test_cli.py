@@ -43,7 +43,7 @@ def test_defaults_are_the_schemas_and_every_key_can_be_overridden():
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    listed = re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)
+    listed = re.findall(r"^\| `([a-z0-9_.]+)` \|", manual, re.MULTILINE)
     keys = {key for schema in SCHEMAS.values() for key, _ in leaves(schema().model_dump())}
     assert sorted(listed) == sorted({re.sub(r"^(sft|grpo)\.(?=seed|max_num|val_)", "dpo.", key) for key in keys})
 

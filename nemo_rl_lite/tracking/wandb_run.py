@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,3 +96,6 @@ def wandb_run(
         if run:
             with surviving():
                 run.finish(exit_code)
+        if config.wandb_enabled and not is_well:
+            with suppress(Exception):  # so that the next run starts its service anew
+                _import_wandb().teardown()

@@ -154,7 +154,12 @@ def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp
     data = {"train": {"data_path": path}, "validation": {"data_path": path}}
     policy = {"precision": precision, "train_global_batch_size": 5, "sequence_packing": {"train_mb_tokens": 120}}
     for kind in ("resident", "offloaded", "precomputed"):
-        monkeypatch.setattr(Scorer, "forward", lambda s, *a, kind=kind: calls.update([(kind, id(s))]) or forward(s, *a))
+
+        def counted(scorer, *arguments, kind=kind):
+            calls.update([(kind, id(scorer))] if scorer.layout else [])  # the one that was probed has none
+            return forward(scorer, *arguments)
+
+        monkeypatch.setattr(Scorer, "forward", counted)
         schedule = {"reference": kind, "max_num_steps": None, "max_num_epochs": 3}
         start, *steps = read_metrics(
             run_dpo(local_config(tiny_model("llama"), tmp_path / kind, dpo=schedule, policy=policy, data=data))

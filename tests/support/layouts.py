@@ -8,7 +8,7 @@ import torch
 from nemo_rl_lite.cluster.policy import start_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from tests.support.oracle import assert_gradients_close, stock_loss_and_gradients
-from tests.support.runs import DPO_LOSS, load_policy
+from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
 from tests.support.tiny import random_pairs
 
 
@@ -39,3 +39,9 @@ def assert_stock_loss_and_gradients(workers, folder, pairs=7, dtype=torch.float3
     assert_gradients_close(whole_gradients(workers), want)
     norm = torch.cat([gradient.flatten() for gradient in want.values()]).norm().item()
     assert policy.step(0.0)["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+def check_layout(workers, folder, sizes):
+    assert_stock_loss_and_gradients(workers, folder, dtype=torch.float64, mesh=sizes, tokens=90)
+    for fp8 in (False, True):
+        assert_exact_first_step(load_policy(workers, folder, "bfloat16-mixed", mesh=sizes, fp8_cfg={"enabled": fp8}))

@@ -1,8 +1,14 @@
 """Rewards and environments, as a user would write them."""
 
+import random
+
 
 def vowels(prompt, completion, row):
     return sum(letter in "aeiou" for letter in completion) / 3
+
+
+def noisy_vowels(prompt, completion, row):
+    return vowels(prompt, completion, row) + random.random()
 
 
 def constant(prompt, completion, row):

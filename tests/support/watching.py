@@ -1,6 +1,6 @@
 """Watches a worker's operators and collectives, below all of our own code."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,10 +10,14 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.products, self.reduced, self.others = set(), defaultdict(int), defaultdict(set)
+        self.calls, self.scaled_products = Counter(), Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
-        if name in ("mm", "addmm", "addmm_"):
+        self.calls[name] += 1
+        if name == "_scaled_mm":
+            self.scaled_products[args[0].dtype, args[1].dtype] += 1
+        elif name in ("mm", "addmm", "addmm_"):
             # What the operands hold, since a CPU without bf16 instructions multiplies bf16 values in fp32.
             self.products.update((operand.numel(), torch.equal(operand.bfloat16(), operand)) for operand in args[-2:])
         elif "reduce_scatter" in name:

@@ -1,9 +1,12 @@
 import json
 import struct
+import time
 
+import psutil
 from wandb.proto.wandb_internal_pb2 import Record
 
 from nemo_rl_lite.algorithms.dpo import run_dpo
+from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 from tests.support.runs import local_config, read_metrics
 
 BLOCK = 32768
@@ -31,11 +34,41 @@ def test_an_offline_run_holds_the_config_and_every_metric(tiny_model, tmp_path, 
     start = next(record.run for record in records if record.HasField("run"))
     assert (start.project, start.display_name) == ("tests", "mine")
     assert json.loads(next(item.value_json for item in start.config.update if item.key == "dpo"))["max_num_steps"] == 2
-    history = [
+    assert history_of(records) == read_metrics(run)
+
+
+def history_of(records):
+    rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
         for record in records
         if record.HasField("history")
     ]
-    assert [{"step": row["_step"]} | {k: v for k, v in row.items() if k[0] != "_"} for row in history] == read_metrics(
-        run
-    )
+    return [{"step": row["_step"]} | {key: value for key, value in row.items() if key[0] != "_"} for row in rows]
+
+
+def test_a_resumed_offline_run_keeps_its_id_and_its_newest_file_has_every_step(tiny_model, tmp_path):
+    arguments = "dpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true"
+    with stopped_after(4):
+        run(*arguments)
+    time.sleep(1)  # wandb names a folder by the second
+    folder = run(*arguments)
+    first, second = (list(read_records(path)) for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")))
+    assert len({record.run.run_id for record in first + second if record.HasField("run")}) == 1
+    assert history_of(first) == read_metrics(folder)[:5]
+    assert history_of(second) == read_metrics(folder)
+
+
+def test_training_outlives_wandbs_own_process(unbroken, tiny_model, tmp_path, capsys):
+    def kill_wandb(step):
+        if step == 2:
+            (service,) = (child for child in psutil.Process().children() if "wandb-core" in child.name())
+            service.kill()
+            service.wait()
+
+    with after_logging(kill_wandb):
+        folder = run("dpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true")
+    assert capsys.readouterr().out.count("Warning: wandb failed") == 1
+    assert_same_run(folder, unbroken("dpo"))
+    # And the next run in this process logs again.
+    again = run("sft", tiny_model("llama"), tmp_path / "next", "logger.wandb_enabled=true")
+    assert history_of(read_records(next(again.glob("wandb/offline-run-*/*.wandb")))) == read_metrics(again)

@@ -1,0 +1,129 @@
+"""Workers that die, hang or run out of memory, on a real Ray."""
+
+import gc
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import ray
+import torch
+
+from nemo_rl_lite.cluster import ray_group, ray_watch
+from nemo_rl_lite.errors import RunError, WorkerLost
+from tests.support.layouts import cpu_workers
+from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
+
+RAY = "cluster.launcher=ray", "checkpointing.save_period=2"
+
+
+@pytest.fixture
+def watches(monkeypatch):
+    """One for each start of the workers."""
+    made, make = [], ray_watch.Watch.__init__
+    monkeypatch.setattr(ray_watch.Watch, "__init__", lambda watch, *rest: made.append(watch) or make(watch, *rest))
+    return made
+
+
+def test_a_run_outlives_a_dead_engine_and_a_frozen_policy(unbroken, tiny_model, tmp_path, watches, capsys):
+    faults, victims = {3: ("generation worker 0", signal.SIGKILL), 6: ("policy worker 0", signal.SIGSTOP)}, []
+
+    def strike(step):
+        if step in faults:
+            name, number = faults.pop(step)
+            victims.append(psutil.Process(watches[-1].processes[name].pid))
+            victims[-1].send_signal(number)
+
+    settings = "grpo.async_grpo.enabled=true", *RAY
+    with after_logging(strike):
+        folder = run("grpo", tiny_model("llama"), tmp_path / "run", *settings, "cluster.worker_timeout_seconds=8")
+    said = capsys.readouterr().out
+    assert f"Restart 1 of at most 3, since generation worker 0 (pid {victims[0].pid} on 127.0.0.1) died" in said
+    assert f"policy worker 0 (pid {victims[1].pid} on 127.0.0.1) hangs: its process or node is frozen" in said
+    assert not [victim for victim in victims if victim.is_running() and victim.status() != psutil.STATUS_ZOMBIE]
+    assert_same_run(folder, unbroken("grpo", *settings))
+
+
+def test_restarts_are_bounded(tiny_model, tmp_path, watches):
+    with (
+        after_logging(lambda step: os.kill(watches[-1].processes["policy worker 0"].pid, signal.SIGKILL)),
+        pytest.raises(WorkerLost, match=r"(?s)policy worker 0 .* died.*not started again, as cluster.max_restarts=1"),
+    ):
+        run("sft", tiny_model("llama"), tmp_path / "run", *RAY, "cluster.max_restarts=1")
+    assert len(watches) == 2
+
+
+def test_the_rank_that_the_others_wait_for_is_named_in_time(watches, monkeypatch):
+    def stuck_in_a_loop():
+        while True:
+            time.sleep(1)
+
+    with cpu_workers(2) as workers:
+        monkeypatch.setattr(ray_group, "START_UP_SECONDS", 0)  # which `workers.run` counts as
+        watches[0].deadline_seconds, started = 2, time.monotonic()
+        with pytest.raises(
+            WorkerLost, match=r"^policy worker 1 .* hangs: it is in stuck_in_a_loop .*\n.*passed cluster"
+        ):
+            workers.run(lambda worker: stuck_in_a_loop() if worker.rank else torch.distributed.barrier())
+        assert time.monotonic() - started < 2 + 30
+
+
+def test_out_of_memory_and_a_death_while_others_are_busy(watches):
+    with cpu_workers(2) as workers:
+        with pytest.raises(
+            RunError, match=r"policy worker 1 .*can't allocate memory.*lower .*train_mb_tokens"
+        ) as error:
+            workers.run(lambda worker: torch.empty(worker.rank << 50).shape)
+        assert not isinstance(error.value, WorkerLost)  # new workers would need as much
+        waiting = workers.submit("__ray_call__", lambda worker: time.sleep(600 * worker.rank))
+        time.sleep(1)  # worker 0 has answered, and nothing waits for it
+        os.kill(watches[0].processes["policy worker 0"].pid, signal.SIGKILL)
+        started = time.monotonic()
+        with pytest.raises(WorkerLost, match=r"^policy worker 0 .* died"):
+            waiting()
+        assert time.monotonic() - started < 30
+
+
+def test_out_of_memory_in_process_names_the_keys(local_group):
+    local_group.worker.grow = lambda: torch.empty(1 << 50)
+    with pytest.raises(RunError, match=r"lower policy\.sequence_packing\.train_mb_tokens"):
+        local_group.call("grow")
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("overlapped", ["false", "true"])
+def test_a_resume_with_vllm_gives_the_same_bits(tiny_model, tmp_path, overlapped):
+    settings = *RAY, "policy.generation.backend=vllm", "policy.generation.vllm_cfg.cpu_kv_cache_mib=64"
+    settings += "policy.max_total_sequence_length=96", f"grpo.async_grpo.enabled={overlapped}"
+    with stopped_after(4):
+        run("grpo", tiny_model("wide llama"), tmp_path / "run", *settings)
+    folders = (run("grpo", tiny_model("wide llama"), tmp_path / name, *settings) for name in ("run", "unbroken"))
+    assert_same_run(*folders)
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.slow)])
+def test_500_steps_leak_nothing(tiny_model, tmp_path, watches, algorithm):
+    """With -s, this prints the figures."""
+    seen = {}
+
+    def measure(step):
+        if step in (99, 499):  # when no checkpoint is being written
+            gc.collect()
+            processes = [psutil.Process(pid) for pid in (None, *(p.pid for p in watches[0].processes.values()))]
+            seen[step] = {
+                "MiB": [process.memory_info().rss >> 20 for process in processes],
+                "files": [process.num_fds() for process in processes],
+                "threads": [process.num_threads() for process in processes],
+                "Ray objects": [len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())],
+            }
+
+    settings = [f"{algorithm}.max_num_steps=500", f"{algorithm}.max_num_epochs=500", f"{algorithm}.val_period=20"]
+    settings += ["grpo.async_grpo.enabled=true"] * (algorithm == "grpo")
+    with after_logging(measure):
+        run(algorithm, tiny_model("llama"), tmp_path / "run", *RAY, "checkpointing.save_period=10", *settings)
+    print(seen)
+    # One leaked file, thread or object for each save would be 40, and one copy of the state for each would be 14 MiB.
+    for kind, allowed in {"MiB": 8, "files": 4, "threads": 4, "Ray objects": 4}.items():
+        assert max(late - early for early, late in zip(seen[99][kind], seen[499][kind], strict=True)) <= allowed, kind

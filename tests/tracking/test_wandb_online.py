@@ -1,0 +1,78 @@
+"""wandb's real client, online, against a stand-in for its server on loopback."""
+
+import gzip
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import wandb
+
+from nemo_rl_lite.tracking import wandb_run
+from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = json.loads(gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body)
+        server, variables = self.server, request.get("variables") or {}
+        if server.is_down:
+            return self.answer({}, 503)
+        server.history += request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+        project = {"id": "1", "name": "nemo-rl-lite", "entity": {"id": "1", "name": "team"}}
+        bucket = {"id": "1", "name": variables.get("name"), "config": "{}", "project": project}
+        data = {}
+        if "upsertBucket" in request.get("query", ""):
+            server.names |= {variables.get("name")} - {None}
+            data = {"upsertBucket": {"bucket": bucket}}
+        elif request.get("operationName") == "RunResumeStatus" and server.history:
+            bucket |= {"historyLineCount": len(server.history), "historyTail": json.dumps(server.history[-1:])}
+            bucket |= {"eventsLineCount": 0, "logLineCount": 0, "eventsTail": "[]", "summaryMetrics": "{}"}
+            data = {"model": project | {"bucket": bucket | {"wandbConfig": '{"t": 1}'}}}
+        return self.answer({"data": data})
+
+    def answer(self, content, status=200):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.history, server.names, server.is_down = [], set(), False
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "0" * 40}
+        for name, value in (settings | {"WANDB_MODE": "online", "WANDB_INIT_TIMEOUT": "5", "HOME": tmp_path}).items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(wandb_run, "FINISH_SECONDS", 4)
+        wandb.teardown()  # it reads the environment once
+        assert wandb.setup().settings.base_url == settings["WANDB_BASE_URL"]
+        yield server
+        wandb.teardown()
+        server.shutdown()
+
+
+@pytest.mark.parametrize("outage", [None, "from the start", "from step 2"])
+def test_one_run_gets_each_step_once_across_an_outage_and_a_resume(
+    unbroken, tiny_model, tmp_path, server, capsys, outage
+):
+    def fail_at(step):
+        server.is_down |= outage == "from step 2" and step == 2
+
+    arguments = "dpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true"
+    server.is_down = outage == "from the start"
+    with after_logging(fail_at), stopped_after(4):
+        run(*arguments)
+    assert ("offline, since going online failed" in capsys.readouterr().out) == (outage == "from the start")
+    assert (len(server.history) == 5) == (outage is None)
+    wandb.teardown()
+    server.is_down = False
+    assert_same_run(run(*arguments), unbroken("dpo"))
+    assert [json.loads(line)["_step"] for line in server.history] == list(range(10))
+    assert len(server.names) == 1
