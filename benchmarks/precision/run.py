@@ -45,7 +45,7 @@ Records = list[dict[str, Any]]
 def train(algorithm: str, overrides: list[str], folder: Path) -> Records:
     """A run that has finished in this folder is read, and not repeated."""
     if not (folder / "model").exists():
-        settings = [*overrides, f"output_dir='{folder}'", "logger.wandb_enabled=false"]
+        settings = [*overrides, f"output_dir='{folder}'", "logger.wandb_enabled=false", "checkpointing.enabled=false"]
         subprocess.run([sys.executable, "-m", "nemo_rl_lite.cli", algorithm, *settings], check=True)
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 

@@ -43,6 +43,8 @@ def train(job: Job, start: Start) -> Path:
                     raise WorkerLost(f"{loss}\nThe workers are not started again, as {key}") from None
                 say(f"Restart {restarts + 1} of at most {limit}, since {loss}")
     _summarize(job, time.perf_counter() - started)
+    if stop.number:  # or a sweep would go on
+        raise Interrupted(stop.number, "The run had just finished")
     return job.folder.path
 
 

@@ -25,10 +25,14 @@ class RayGroup(WorkerGroup):
         self.actors, self.size, self.per_node, self.on_gpus = actors, len(actors), per_node, on_gpus
         self.names, self._watch = [f"{role} worker {rank}" for rank in range(self.size)], watch
         self.in_use = threading.Lock()  # Ray must not be shut down under a thread that still calls it
+        self._left_behind: list[Any] = []  # the other ranks' calls, after one has failed
 
     def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
         with self.in_use:
             self._stop_if_failed()
+            if self._left_behind and ray.wait(self._left_behind, num_returns=len(self._left_behind), timeout=10)[1]:
+                raise RunError("some workers still wait for the one that failed")
+            self._left_behind = []
             calls = [
                 getattr(actor, method).remote(*([each[rank]] if each else []), *arguments)
                 for rank, actor in enumerate(self.actors)
@@ -53,6 +57,7 @@ class RayGroup(WorkerGroup):
                     try:
                         results[call] = ray.get(call)
                     except RayError as error:
+                        self._left_behind = pending
                         raise self._explain(error, self.names[calls.index(call)]) from None
         return [results[call] for call in calls]
 

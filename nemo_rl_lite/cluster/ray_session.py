@@ -1,9 +1,11 @@
 """Joins a Ray cluster, or starts one inside this run that stays on loopback."""
 
+import functools
 import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -21,9 +23,12 @@ _EMBEDDED_ENV = {
 
 
 def _start_embedded(ray: ModuleType) -> None:
+    # A signal to the whole process group, as `timeout` sends, must leave the workers to save. They still end with us.
+    apart = functools.partial(ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux")
     # Ray's API server asks cloud metadata addresses who it is, even with the dashboard and usage statistics off, and
     # no setting stops that. We use nothing that it serves.
     with (
+        mock.patch("ray._private.services.ConsolePopen", apart),
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
     ):

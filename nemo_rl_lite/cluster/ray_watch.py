@@ -1,15 +1,16 @@
 """Watches all of a run's workers, busy or idle, and names the one that died or hangs. Needs a `ray_session`."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayError
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_rl_lite.cluster import on_node
 from nemo_rl_lite.errors import OUT_OF_MEMORY, RunError, WorkerLost, summarize
+from nemo_rl_lite.terminal import say
 
 PING_SECONDS = 2
 STACK_SECONDS = 20
@@ -47,6 +48,8 @@ class Watch:
 
     def fail(self, failure: RunError) -> RunError:
         """The first failure is the cause, and every call after it ends with that."""
+        if not self.failure and isinstance(failure, WorkerLost):  # at once, as the driver may be busy with rewards
+            say(f"Warning: {failure}")
         self.failure = self.failure or failure
         self._failed.set()
         return self.failure
@@ -67,7 +70,9 @@ class Watch:
         if isinstance(error, OutOfMemoryError):  # new workers would need as much
             return self.fail(RunError(f"{self.describe(name)} was killed by Ray: {summarize(error)}. {OUT_OF_MEMORY}"))
         cause = " ".join(line.strip() for line in str(error).splitlines()[1:] if not line.startswith("\t"))
-        if "Worker unexpectedly exits" in cause:  # Ray goes on with a paragraph of guesses
+        if isinstance(error, ActorUnavailableError):
+            cause = "its process or its node no longer answers"
+        elif "Worker unexpectedly exits" in cause:  # Ray goes on with a paragraph of guesses
             cause = "its process ended without notice, as after SIGKILL, a crash or the kernel's out-of-memory killer"
         return self.fail(WorkerLost(f"{self.describe(name)} died: {cause or summarize(error)}"))
 
@@ -93,6 +98,9 @@ class Watch:
         frozen = {name: "its process or node is frozen" for name, stack in stacks.items() if not stack}
         places = {name: "it is in " + ", from ".join(stacks.get(name, ["its start-up"])[:3]) for name in late}
         busy = {name: place for name, place in places.items() if not any(part in place for part in _WAITING)}
-        lines = [f"{self.describe(name)} hangs: {why}" for name, why in (frozen or busy or places).items()]
+        # On GPUs the others wait in ordinary code, but all in the same place.
+        crowds = Counter(busy.values())
+        odd = {name: place for name, place in busy.items() if crowds[place] == min(crowds.values())}
+        lines = [f"{self.describe(name)} hangs: {why}" for name, why in (frozen or odd or places).items()]
         deadline = f"`{method}` passed cluster.worker_timeout_seconds={self.deadline_seconds:g}"
         return self.fail(WorkerLost("\n".join([*lines[:8], deadline])))

@@ -14,9 +14,15 @@ from nemo_rl_lite.terminal import say
 FINISH_SECONDS = 120  # for the last upload; what is left stays on the disk
 
 
+def _stop_service(wandb: Any) -> None:
+    with suppress(Exception):  # it may be dead already
+        wandb.teardown()
+
+
 def _start(wandb: Any, config: LoggerConfig, folder: Path, settings: dict[str, Any], run_id: str) -> Any:
     def init(mode: str) -> Any:
-        names = {"project": config.wandb.project, "name": config.wandb.name or folder.name, "id": run_id}
+        names = {"project": config.wandb.project, "name": config.wandb.name or folder.name}
+        names["id"] = os.environ.get("WANDB_RUN_ID") or run_id
         own = wandb.Settings(console="off", finish_timeout=FINISH_SECONDS)
         resuming = {"resume": "allow", "allow_val_change": True} if mode == "online" else {}
         return wandb.init(**names, **resuming, mode=mode, dir=folder, config=settings, settings=own)
@@ -36,6 +42,7 @@ def _start(wandb: Any, config: LoggerConfig, folder: Path, settings: dict[str, A
             reason = "since nobody is logged in"
         except Exception as error:  # its clients raise their own kinds
             reason = f"since going online failed ({summarize(error)})"
+            _stop_service(wandb)  # or it would keep the run's id in use
     run = init("offline")
     say(f"wandb: offline, {reason}; to upload: wandb sync {shlex.quote(str(Path(run.dir).parent))}")
     return run
@@ -97,5 +104,4 @@ def wandb_run(
             with surviving():
                 run.finish(exit_code)
         if config.wandb_enabled and not is_well:
-            with suppress(Exception):  # so that the next run starts its service anew
-                _import_wandb().teardown()
+            _stop_service(_import_wandb())  # so that the next run starts another

@@ -1,7 +1,6 @@
 """A resumed run is the same run, and no other run is taken for it."""
 
 import json
-import math
 import os
 import shutil
 import signal
@@ -9,10 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from nemo_rl_lite.algorithms import dpo
 from nemo_rl_lite.algorithms.grpo import GRPO
 from nemo_rl_lite.algorithms.stopping import StopRequest, deferring_signals
+from nemo_rl_lite.cli import main
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW
 from tests.algorithms.test_dpo import poisoned
@@ -22,7 +24,6 @@ from tests.support.resuming import (
     assert_same_weights,
     results,
     run,
-    saved_steps,
     stopped_after,
 )
 
@@ -182,16 +183,26 @@ def test_a_second_signal_stops_at_once_but_an_echo_does_not():
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
-def test_format_1_opens(tmp_path, capsys):
-    """Never make format_1/ anew: it stands for what users have stored. Its README says what it is."""
-    stored = shutil.copytree(FORMAT_1, tmp_path / "stored")
-    expected = json.loads((stored / "expected.json").read_text())
-    records = results(run("grpo", stored / "model", stored / "run", *expected["overrides"]))
-    assert "after step 2 of 4" in capsys.readouterr().out
-    assert saved_steps(stored / "run") == ["step_2", "step_4"]
-    assert [record["step"] for record in records] == [0, 1, 2, 3, 4]
-    # Step 3 trains on the stored rollout, and step 4 on one sampled from the stored weights. Processors round
-    # differently, and FP8 makes more of that.
-    for got, want in zip(records[3:], expected["metrics"], strict=True):
-        for name, value in want.items():
-            assert math.isclose(got[name], value, rel_tol=0.05), name
+def test_format_1_opens(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "stored"))
+    command = ["grpo", "--config", "run/config.yaml", "output_dir=run"]
+    command += ["cluster.launcher=local", "cluster.cpu_workers_per_node=1"]
+
+    def weights(path="run/model/model.safetensors"):
+        return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(path).items())])
+
+    stored, history = weights(), results(Path("run"))
+    shutil.rmtree("run/model")
+    assert main(command) == 0
+    assert torch.equal(weights(), stored)
+    assert "the amax histories of 2 ranks were merged by maximum" in capsys.readouterr().out
+
+    assert main([*command, "grpo.max_num_steps=3"]) == 0
+    *earlier, last = results(Path("run"))
+    assert earlier == history
+    # The rollout is the stored one. The rest differs by rounding, in another layout and perhaps on another processor.
+    expected = json.loads(Path("step_3.json").read_text())
+    assert last["train/reward"] == expected["train/reward"]
+    assert {name: last[name] for name in expected} == pytest.approx(expected, rel=0.1)
+    update = weights("after_step_3.safetensors") - stored
+    assert (weights() - stored - update).norm() < 0.25 * update.norm()  # without AdamW's moments it is above 1

@@ -111,12 +111,13 @@ def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, e
             130,
         ),  # a terminal signals the whole process group
         ("dpo", "Workers:", lambda pid: os.killpg(pid, signal.SIGINT), 130),
-        ("dpo", "step 2/", lambda pid: os.kill(pid, signal.SIGTERM), 143),
+        ("dpo", "step 2/", lambda pid: os.killpg(pid, signal.SIGTERM), 143),  # as `timeout` does
+        ("dpo", "step 2/", lambda pid: os.kill(pid, signal.SIGKILL), -9),
         ("grpo", "step 2/", lambda pid: time.sleep(0.05) or os.killpg(pid, signal.SIGINT), 130),
     ],
-    ids=["ctrl-c in training", "ctrl-c in start-up", "sigterm", "ctrl-c while sampling and training"],
+    ids=["ctrl-c in training", "ctrl-c in start-up", "sigterm", "sigkill", "ctrl-c while sampling and training"],
 )
-def test_an_interrupted_run_leaves_no_process(tiny_model, tmp_path, env, algorithm, after, send, code):
+def test_an_interrupted_run_saves_and_leaves_no_process(tiny_model, tmp_path, env, algorithm, after, send, code):
     settings = [
         f"policy.model_name={tiny_model('llama')}",
         f"output_dir={tmp_path}/run",
@@ -143,9 +144,13 @@ def test_an_interrupted_run_leaves_no_process(tiny_model, tmp_path, env, algorit
         finally:
             run.kill()
     assert run.returncode == code
-    assert "Interrupted" in errors
+    assert ("Interrupted" in errors) == (code > 0)
+    if code > 0 and after.startswith("step"):
+        last = read_metrics(tmp_path / "run")[-1]["step"]
+        assert f"goes on after step {last}" in errors
+        assert (tmp_path / f"run/checkpoints/step_{last}/SHA256SUMS").exists()
     assert "Traceback" not in errors
-    assert_all_ended(env)
+    assert_all_ended(env, seconds=5 if code > 0 else 30)
 
 
 def test_more_gpus_than_exist_is_one_message(tiny_model, tmp_path, env):

@@ -85,6 +85,14 @@ def test_out_of_memory_and_a_death_while_others_are_busy(watches):
         assert time.monotonic() - started < 30
 
 
+def test_no_call_queues_behind_ranks_that_wait_for_a_failed_one():
+    with cpu_workers(2) as workers:
+        with pytest.raises(RunError, match="policy worker 1 failed"):
+            workers.run(lambda worker: int("a") if worker.rank else torch.distributed.barrier())
+        with pytest.raises(RunError, match="still wait for the one that failed"):
+            workers.call("peak_memory_mib")
+
+
 def test_out_of_memory_in_process_names_the_keys(local_group):
     local_group.worker.grow = lambda: torch.empty(1 << 50)
     with pytest.raises(RunError, match=r"lower policy\.sequence_packing\.train_mb_tokens"):

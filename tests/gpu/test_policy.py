@@ -12,6 +12,7 @@ from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from tests.support import user_functions
 from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
+from tests.support.resuming import assert_same_run
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config, read_metrics
 from tests.support.tiny import random_pairs
 
@@ -59,6 +60,26 @@ def test_a_reference_that_is_not_on_the_device_is_exact(cluster, tiny_model, tmp
     settings = {"dpo": {"reference": reference}, "policy": {"precision": "bfloat16-mixed"}, "cluster": cluster}
     _, first, second = read_metrics(run_dpo(local_config(tiny_model("llama"), tmp_path, **settings)))
     assert first["train/ref_logprob_max_abs_diff"] == 0 < second["train/ref_logprob_max_abs_diff"]
+
+
+@pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("llama", True), ("gpt2", False)])
+def test_fp8_is_exact(group, device, tiny_model, family, checkpointing):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    settings = {"checkpointing": checkpointing, "fp8_cfg": {"enabled": True}}
+    assert_exact_first_step(load_policy(group, tiny_model(family), "bfloat16-mixed", **settings))
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_a_resumed_run_is_the_unbroken_one(cluster, tiny_model, tmp_path, offloaded):
+    policy = {"precision": "bfloat16", "deterministic": True, "dtensor_cfg": {"cpu_offload": offloaded}}
+
+    def run(name, steps):
+        settings = {"dpo": {"max_num_steps": steps, "val_period": 2}, "policy": policy, "cluster": cluster}
+        return run_dpo(local_config(tiny_model("llama"), tmp_path / name, **settings))
+
+    run("resumed", 2)
+    assert_same_run(run("resumed", 4), run("unbroken", 4))
 
 
 def test_lora_is_exact(group, tiny_model):

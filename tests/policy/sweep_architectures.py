@@ -1,8 +1,10 @@
 """Runs a tiny random model of every causal LM in transformers against the stock forward. Too slow for every test run.
 
-Usage: python -m tests.policy.sweep_architectures [MODEL_TYPE ...]. It exits 1 if any is accepted but wrong.
+Usage: python -m tests.policy.sweep_architectures [--tp | --cp | --fp8] [MODEL_TYPE ...]. It exits 1 if any is accepted
+but wrong. --tp and --cp use two workers, and --fp8 turns FP8 on where it checks bfloat16.
 """
 
+import argparse
 import contextlib
 import io
 import sys
@@ -18,7 +20,8 @@ from nemo_rl_lite.cluster.group import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.policy.pretrained import quiet_transformers
-from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
+from tests.support.layouts import cpu_workers, mesh, whole_gradients
+from tests.support.oracle import assert_gradients_close, stock_loss_and_gradients
 from tests.support.runs import DPO_LOSS, load_policy
 from tests.support.tiny import VOCABULARY, random_pairs
 
@@ -59,8 +62,8 @@ def save_small_model(model_type, folder):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def check(workers, model_type, folder):
-    groups = random_pairs(3)
+def check(workers, model_type, folder, options):
+    groups, sizes = random_pairs(3), mesh(tp=1 + options.tp, cp=1 + options.cp)
     try:
         save_small_model(model_type, folder)
         loss, gradients = stock_loss_and_gradients(folder, groups)
@@ -68,40 +71,47 @@ def check(workers, model_type, folder):
         return "untested", f"no tiny stock model runs: {summarize(error)}"
     try:
         with contextlib.redirect_stdout(io.StringIO()) as notes:
-            policy = load_policy(workers, folder)
+            policy = load_policy(workers, folder, mesh=sizes)
     except InputError as error:
         return "refused", str(error)
     first = policy.run_batch(groups, DPO_LOSS, backward=True)
     assert first["ref_logprob_max_abs_diff"] == 0, "not exact"
-    workers.worker.optimizer.zero_grad()
-    model = drift(workers.worker.policy.model)
+    workers.run(lambda w: [w.optimizer.zero_grad(), *(p.detach().mul_(1.05) is None for p in w.policy.parameters())])
     assert abs(policy.run_batch(groups, DPO_LOSS, backward=True)["loss"] - loss) < 1e-5, "another loss"
     assert_gradients_close(
-        {name: p.grad.full_tensor() for name, p in model.named_parameters() if p.grad is not None},
+        whole_gradients(workers),
         {name: gradient for name, gradient in gradients.items() if gradient is not None},
         tolerance=1e-3,
     )
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            rounded = load_policy(workers, folder, "bfloat16").run_batch(groups, DPO_LOSS, backward=True)
+            policy = load_policy(workers, folder, "bfloat16", mesh=sizes, fp8_cfg={"enabled": options.fp8})
+            rounded = policy.run_batch(groups, DPO_LOSS, backward=True)
     except InputError as error:
         return "fp32 only", str(error)
     assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"
     assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < 0.02, "another likelihood in bfloat16"
-    if workers.worker.policy.shares_prompts:
+    if "share a pack" not in notes.getvalue():
         return "packed", ""
     return "unpacked", notes.getvalue().partition("share a pack: ")[2].splitlines()[0]
 
 
-def main(model_types):
+def main():
+    parser = argparse.ArgumentParser()
+    for flag in ("--tp", "--cp", "--fp8"):
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("model_types", nargs="*")
+    options = parser.parse_args()
     quiet_transformers()
     warnings.simplefilter("ignore")
     counts = Counter()
-    with local_workers(ClusterConfig(launcher="local", gpus_per_node=0)) as workers:
-        for model_type in model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    alone = local_workers(ClusterConfig(launcher="local", gpus_per_node=0))
+    with cpu_workers(2 ** (options.tp + options.cp)) if options.tp or options.cp else alone as workers:
+        workers.run = getattr(workers, "run", lambda function: [function(workers.worker)])
+        for model_type in options.model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             try:
                 with tempfile.TemporaryDirectory() as folder:
-                    verdict, detail = check(workers, model_type, folder)
+                    verdict, detail = check(workers, model_type, folder, options)
             except Exception as error:
                 verdict, detail = "WRONG", summarize(error)
             counts[verdict] += 1
@@ -111,4 +121,4 @@ def main(model_types):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -17,7 +17,7 @@ _ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 
 def is_possible():
-    trial = [*_ISOLATED, "ip", "link", "add", "a", "type", "veth", "peer", "b"]
+    trial = [*_ISOLATED, "ip", "link", "add", "name", "one", "type", "veth", "peer", "name", "two"]
     return all(map(shutil.which, ("unshare", "nsenter", "ip"))) and not subprocess.run(trial).returncode
 
 
@@ -46,9 +46,8 @@ class TwoNodes:
         self._holders["head"].stdout.readline()
         self._holders["worker"] = self.start("head", "unshare", "--net", *holding, stdout=subprocess.PIPE)
         self._holders["worker"].stdout.readline()
-        self.run(
-            "head", "ip", "link", "add", "eth0", "type", "veth", "peer", "eth0", "netns", self._holders["worker"].pid
-        )
+        pair = f"ip link add name eth0 type veth peer name eth0 netns {self._holders['worker'].pid}"
+        self.run("head", *pair.split())
         for node, address in ADDRESSES.items():
             self.run(node, "sh", "-c", f"ip address add {address}/24 dev eth0; ip link set eth0 up; ip link set lo up")
 

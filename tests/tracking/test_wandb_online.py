@@ -22,7 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         server.history += request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
         project = {"id": "1", "name": "nemo-rl-lite", "entity": {"id": "1", "name": "team"}}
         bucket = {"id": "1", "name": variables.get("name"), "config": "{}", "project": project}
-        data = {}
+        data = {"viewer": {"id": "1", "entity": "team", "username": "team", "teams": {"edges": []}}}
+        data |= {"serverInfo": {"features": []}, "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         if "upsertBucket" in request.get("query", ""):
             server.names |= {variables.get("name")} - {None}
             data = {"upsertBucket": {"bucket": bucket}}

@@ -1,0 +1,2 @@
+def vowels(prompt, completion, row):
+    return sum(letter in "aeiou" for letter in completion) / 3
