@@ -12,6 +12,10 @@ from nemo_rl_lite.policy.pretrained import model_fingerprint
 from nemo_rl_lite.terminal import say
 
 _NO_EFFECT_ON_TRAINING = ("output_dir", "cluster.", "logger.", "checkpointing.")
+_DECIDED_BY = {
+    "model": ("policy.model_name",),
+    "training data": ("data.", "policy.tokenizer.", "policy.max_total_sequence_length", "sft.scored_turns"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,9 @@ def _check_same_run(earlier: dict[str, Any], now: dict[str, Any], where: str) ->
     was = earlier["identity"]
     if differing := [name for name, value in was.items() if now["identity"].get(name) != value]:
         name = differing[0]
-        causes = {
-            "model": ("policy.model_name",),
-            "training data": ("data.", "policy.tok", "policy.max_total", "sft.sc"),
-        }
         detail = f"{was[name]} -> {now['identity'].get(name)}"
-        if name in causes:
-            keys = [text for key, text in _changes(earlier, now).items() if key.startswith(causes[name])]
+        if name in _DECIDED_BY:
+            keys = [text for key, text in _changes(earlier, now).items() if key.startswith(_DECIDED_BY[name])]
             detail = ", ".join(keys) or "its content has changed"
         raise InputError(f"{where} holds a run that differs in its {name} ({detail}); name another folder")
 
@@ -69,9 +69,8 @@ def find_beginning(job: Job) -> Beginning:
         _check_same_run(earlier, now, f"output_dir: {folder}")
         now["id"] = earlier["id"]
     if earlier.get("exported_step") == steps and (folder / "model").exists():
-        if changed := [
-            text for key, text in _changes(earlier, now).items() if not key.startswith(_NO_EFFECT_ON_TRAINING)
-        ]:
+        changed = [text for key, text in _changes(earlier, now).items() if not key.startswith(_NO_EFFECT_ON_TRAINING)]
+        if changed:
             raise InputError(
                 f"output_dir: {folder} holds a finished run with other settings ({', '.join(changed)}). "
                 "Name another folder, or give it more steps and epochs to go on"

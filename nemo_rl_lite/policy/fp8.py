@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nemo_rl_lite.batch import Pack, Totals
+from nemo_rl_lite.checkpoint.tensors import Reader
 from nemo_rl_lite.config.schema import Fp8Config
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.ops.fp8 import Quantized, fp8_linear
 from nemo_rl_lite.ops.norm_fp8 import forces_memset, layer_norm_fp8, rms_norm_fp8
 from nemo_rl_lite.policy.mesh import Layout
 from nemo_rl_lite.policy.patch import is_plain_linear, matrix_of, replace_forward
-from nemo_rl_lite.policy.scaling import DelayedScaling
+from nemo_rl_lite.policy.scaling import HEADROOM, DelayedScaling
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import find_layers
 
@@ -37,7 +39,7 @@ class Fp8:
         linears = [name for name, module in modules.items() if not _LEFT_OUT.search(name) and is_plain_linear(module)]
         if not linears:
             raise InputError("policy.fp8_cfg.enabled: the model's layers have no plain linear module")
-        self.scaling, self._config = DelayedScaling(linears, config, layout), config
+        self.scaling, self._config, self._policy = DelayedScaling(linears, config, layout), config, policy
         self.rows = {name: row for row, name in enumerate(linears)}
         self.fed_rows: dict[str, int] = {}  # for each norm, the first linear seen to read its result
         forwards = dict.fromkeys(linears, _linear_forward) | {n: _norm_forward for n, m in modules.items() if _fuses(m)}
@@ -47,11 +49,31 @@ class Fp8:
                 vars(module).update(fp8=self, fp8_name=name, wide_forward=module.forward)
                 replace_forward(module, forward)
 
-    def describe(self, device: torch.device) -> str:
+    def calibrate(self, packs: list[Pack], totals: Totals) -> str:
+        """Finds the first step's scales, which the reference keeps. Returns what to tell the user."""
+        self._sample = packs, totals
+        self._measure(is_first=True)
         group = "each replica's ranks" if self._config.tp_only_amax_red else "all ranks"
         clearing = "memset, as NEMO_RL_LITE_FORCE_MEMSET asks" if forces_memset() else "a fill kernel"
-        path = f"their buffers cleared by {clearing}" if device.type == "cuda" else "emulated on the CPU"
+        path = f"their buffers cleared by {clearing}" if self.scaling.scales.is_cuda else "emulated on the CPU"
         return f"FP8: {len(self.rows)} linears and {len(self.fed_rows)} fused norms, {path}; amax over {group}"
+
+    def restore(self, reader: Reader) -> str:
+        """Once the policy has the checkpoint's weights. Returns what to tell the user."""
+        if done := self.scaling.restore(reader):
+            return f"FP8: {done}"
+        self._measure(is_first=False)
+        return "FP8: the checkpoint was saved without it, so its scales were measured anew"
+
+    def _measure(self, is_first: bool) -> None:
+        packs, totals = self._sample
+        with self.scaling.calibrating(is_first):
+            for pack in packs:
+                self.scaling.is_recording = not pack.is_filler
+                # With the headroom, the scales then suit a loss that weighs a token by up to 1 / sequences.
+                (self._policy(pack).logprobs.sum() / (totals.sequences * HEADROOM[-1])).backward()
+        self.scaling.take_counts()
+        self._policy.zero_grad()
 
 
 def _fuses(module: nn.Module) -> bool:

@@ -6,16 +6,21 @@ ranks compute alike, such as a norm under tensor parallelism, needs no collectiv
 
 import functools
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from transformers import PreTrainedConfig
 
 from nemo_rl_lite.config.schema import DTensorConfig
 from nemo_rl_lite.errors import InputError
+
+# The driver's deadline comes first, since it can name the rank that the others wait for.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 class Layout:
@@ -29,6 +34,8 @@ class Layout:
         self.everyone = mesh._flatten("everyone")
         self.shards = mesh["dp", "cp"]._flatten("shards")  # over which FSDP spreads a layer
         self.replica = mesh["cp", "tp"]._flatten("replica")  # the ranks that work on the same packs
+        for part in (self.dp, self.cp, self.tp, self.everyone, self.shards, self.replica):
+            _set_pg_timeout(COLLECTIVE_TIMEOUT, part.get_group())
 
     def __str__(self) -> str:
         return f"{self.dp.size()} data x {self.cp.size()} context x {self.tp.size()} tensor parallel"

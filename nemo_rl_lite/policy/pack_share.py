@@ -38,4 +38,4 @@ class PackShare:
         own = torch.stack([scores.logprobs, scores.filtered, scores.missed.float()])
         spread = own.new_zeros(len(own), len(pack.targets)).index_copy(1, self.places, own)
         logprobs, filtered, missed = add_up(spread, layout.replica, whole_gradient=True)
-        return Scores(logprobs, filtered, missed > 0)
+        return Scores(logprobs.clone(), filtered.clone(), missed > 0)  # FSDP warns of views

@@ -39,7 +39,7 @@ class DelayedScaling:
         self._elements = [0] * len(ROLES)
         self.is_recording = True
         self.is_calibrating = False
-        self.operand_dtypes: set[torch.dtype] = set()
+        self.input_dtype: torch.dtype | None = None  # as last seen
 
     def note_amax(self, row: int, column: int | slice, amax: Tensor) -> None:
         if self.is_recording:
@@ -48,7 +48,7 @@ class DelayedScaling:
 
     def record(self, row: int, *casts: Quantized) -> None:
         """Runs in backward, so the reference, validation and recomputed forwards record nothing."""
-        self.operand_dtypes.add(casts[0].data.dtype)
+        self.input_dtype = casts[0].data.dtype
         self.note_amax(row, slice(None), torch.stack([cast.amax for cast in casts]))
         if self.is_recording:
             self._losses += torch.stack([torch.stack([cast.saturated, cast.underflowed]) for cast in casts])

@@ -1,6 +1,7 @@
 """One rank of the policy. It knows no algorithm: the driver sends it packs and a loss function."""
 
 import functools
+import logging
 import math
 import os
 import resource
@@ -8,7 +9,6 @@ import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -29,12 +29,11 @@ from nemo_rl_lite.ops.widened import needs_widening
 from nemo_rl_lite.policy.fp8 import Fp8
 from nemo_rl_lite.policy.loading import add_adapters, allocate, check_layout, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.policy.lora import Adapters
-from nemo_rl_lite.policy.mesh import Layout
+from nemo_rl_lite.policy.mesh import COLLECTIVE_TIMEOUT, Layout
 from nemo_rl_lite.policy.observe import Observed, describe, observe_dtypes
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
 from nemo_rl_lite.policy.patch import widen_linears
 from nemo_rl_lite.policy.pretrained import quiet_transformers
-from nemo_rl_lite.policy.scaling import HEADROOM, DelayedScaling
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
 from nemo_rl_lite.policy.state import BackgroundWrite, restore, snapshot
@@ -69,8 +68,7 @@ class PolicyWorker:
         if device_type == "cuda":
             torch.cuda.set_device(self.device)
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-        # The driver's deadline comes first, since it can name the rank that the others wait for.
-        dist.init_process_group(backend, rendezvous, timedelta(days=7), world_size, rank)
+        dist.init_process_group(backend, rendezvous, COLLECTIVE_TIMEOUT, world_size, rank)
         self._layout_of = functools.cache(functools.partial(Layout, device_type))
 
     def disconnect(self) -> None:
@@ -78,6 +76,9 @@ class PolicyWorker:
 
     def load(self, config: PolicyConfig, reference: Reference, seed: int) -> LoadReport:
         quiet_transformers()
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(
+            logging.ERROR
+        )  # on gathering over two axes
         torch.set_float32_matmul_precision("highest")  # no TF32
         torch.backends.cudnn.allow_tf32 = False
         if config.deterministic:
@@ -110,7 +111,7 @@ class PolicyWorker:
             notes.append(f"Reference: runs the training graph, since {self.grad_mode_branch} may branch on grad mode")
         observed = observe_dtypes(self.policy, self.optimizer, self.device)
         if self.fp8:
-            observed["layers"]["products"] = min(self.fp8.scaling.operand_dtypes, key=str)
+            observed["layers"]["products"] = self.fp8.scaling.input_dtype or observed["layers"]["products"]
         notes.append(f"Precision {config.precision}, as observed:\n{describe(observed)}")
         if needs_widening(self.device, self.dtypes.compute):
             notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
@@ -127,21 +128,8 @@ class PolicyWorker:
         return scorer, adapters
 
     def calibrate_fp8(self, packs: list[Pack], totals: Totals) -> str:
-        """Finds the first step's scales, which the reference keeps."""
         assert self.fp8
-        self._sample = [pack.to(self.device) for pack in packs], totals
-        self._calibrate(self.fp8.scaling, is_first=True)
-        return self.fp8.describe(self.device)
-
-    def _calibrate(self, scaling: DelayedScaling, is_first: bool) -> None:
-        packs, totals = self._sample
-        with scaling.calibrating(is_first):
-            for pack in packs:
-                scaling.is_recording = not pack.is_filler
-                # With the headroom, the scales then suit a loss that weighs a token by up to 1 / sequences.
-                (self.policy(pack).logprobs.sum() / (totals.sequences * HEADROOM[-1])).backward()
-        scaling.take_counts()
-        self.optimizer.zero_grad()
+        return self.fp8.calibrate([pack.to(self.device) for pack in packs], totals)
 
     def fp8_counts(self) -> list[list[int]]:
         assert self.fp8
@@ -213,9 +201,8 @@ class PolicyWorker:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
     def begin_save(self, folder: Path) -> None:
-        parts = snapshot(self.policy.model, self.optimizer, self.rank) | (
-            self.fp8.scaling.snapshot() if self.fp8 else {}
-        )
+        parts = snapshot(self.policy.model, self.optimizer, self.rank)
+        parts |= self.fp8.scaling.snapshot() if self.fp8 else {}
         self._write = BackgroundWrite(folder / file_name(self.rank), parts)
 
     def save_outcome(self, wait: bool) -> str | OSError | None:
@@ -224,11 +211,7 @@ class PolicyWorker:
     def restore(self, files: list[Path]) -> list[str]:
         """The reference keeps the weights that the run began from. Returns what to tell the user."""
         restore(self.policy.model, self.optimizer, reader := Reader(files))
-        if not self.fp8:
-            return []
-        if not (done := self.fp8.scaling.restore(reader)):
-            self._calibrate(self.fp8.scaling, is_first=False)
-        return [f"FP8: {done or 'the checkpoint was saved without it, so its scales were measured anew'}"]
+        return [self.fp8.restore(reader)] if self.fp8 else []
 
     def export(self, folder: Path) -> None:
         try:

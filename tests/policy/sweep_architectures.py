@@ -90,7 +90,8 @@ def check(workers, model_type, folder, options):
     except InputError as error:
         return "fp32 only", str(error)
     assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"
-    assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < 0.02, "another likelihood in bfloat16"
+    tolerance = 0.05 if options.fp8 else 0.02  # an FP8 product is itself off by 3% to 5%
+    assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < tolerance, "another likelihood in bfloat16"
     if "share a pack" not in notes.getvalue():
         return "packed", ""
     return "unpacked", notes.getvalue().partition("share a pack: ")[2].splitlines()[0]
