@@ -74,7 +74,9 @@ class Probe:
     def check_split(self, scorer: Scorer, device: torch.device) -> None:
         """For a model whose layers or rows are split over ranks. Every rank must call this."""
         try:
-            logprobs = scorer(build_pack(self.groups, scorer.shares_prompts).to(device)).logprobs
+            # A pack for each group, so that a sequence is longer than one rank's share of the rows.
+            packs = [build_pack([group], scorer.shares_prompts).to(device) for group in self.groups]
+            logprobs = torch.cat([scorer(pack).logprobs for pack in packs])
             error = (logprobs.cpu() - self.expected).abs().mean().item()
             if not error <= (TOLERANCE if scorer.compute == torch.float32 else BF16_TOLERANCE) * self.spread + 1e-5:
                 raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")

@@ -7,6 +7,7 @@ from nemo_rl_lite.config.schema import DTensorConfig
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.policy.mesh import check_sizes
 from nemo_rl_lite.policy.pretrained import load_model_config
+from tests.policy.sweep_architectures import save_small_model
 from tests.support.layouts import assert_stock_loss_and_gradients, mesh, whole_gradients
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
@@ -128,6 +129,12 @@ def test_a_split_that_changes_the_logprobs_is_refused(workers, tiny_model, preci
 def test_a_model_that_cannot_share_a_pack_has_no_context_parallelism(workers, tiny_model):
     with pytest.raises(InputError, match=r"context_parallel_size must be 1 for this model.*carry state"):
         load_policy(workers, tiny_model("bamba"), mesh=CP)
+
+
+def test_a_mask_rule_that_reads_only_a_ranks_own_rows_is_refused_at_start_up(workers, tmp_path):
+    save_small_model("gemma4_unified", tmp_path)
+    with pytest.raises(InputError, match="cannot run as 1 data x 2 context x 1 tensor parallel"):
+        load_policy(workers, str(tmp_path), mesh=CP)
 
 
 @pytest.mark.parametrize(
