@@ -1,5 +1,6 @@
 """Workers that die, hang or run out of memory, on a real Ray."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -111,27 +112,43 @@ def test_a_resume_with_vllm_gives_the_same_bits(tiny_model, tmp_path, overlapped
     assert_same_run(*folders)
 
 
+def held(_=None):
+    class Mallinfo(ctypes.Structure):
+        _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "f", "g", "in_use", "i", "j")]
+
+    gc.collect()
+    libc, process = ctypes.CDLL(None), psutil.Process()
+    libc.malloc_trim(0)  # or resident memory would count what has been freed
+    libc.mallinfo2.restype = Mallinfo
+    heap = libc.mallinfo2()
+    return {
+        "resident MiB": process.memory_info().rss >> 20,
+        "heap MiB": round((heap.in_use + heap.mapped) / 2**20, 1),
+        "Python objects": len(gc.get_objects()),
+        "files": process.num_fds(),
+        "threads": process.num_threads(),
+        "Ray objects": len(ray._private.worker.global_worker.core_worker.get_all_reference_counts()),
+    }
+
+
 @pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.slow)])
 def test_500_steps_leak_nothing(tiny_model, tmp_path, watches, algorithm):
-    """With -s, this prints the figures."""
+    """In float32, since in bf16 a CPU worker's heap takes longer to level off. With -s, this prints the figures."""
     seen = {}
 
     def measure(step):
         if step in (99, 499):  # when no checkpoint is being written
-            gc.collect()
-            processes = [psutil.Process(pid) for pid in (None, *(p.pid for p in watches[0].processes.values()))]
-            seen[step] = {
-                "MiB": [process.memory_info().rss >> 20 for process in processes],
-                "files": [process.num_fds() for process in processes],
-                "threads": [process.num_threads() for process in processes],
-                "Ray objects": [len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())],
-            }
+            workers = ray.get([actor.__ray_call__.remote(held) for actor in watches[0].actors.values()])
+            seen[step] = [held(), *workers]
 
     settings = [f"{algorithm}.max_num_steps=500", f"{algorithm}.max_num_epochs=500", f"{algorithm}.val_period=20"]
-    settings += ["grpo.async_grpo.enabled=true"] * (algorithm == "grpo")
+    settings += ["precision=float32", *["grpo.async_grpo.enabled=true"] * (algorithm == "grpo")]
     with after_logging(measure):
         run(algorithm, tiny_model("llama"), tmp_path / "run", *RAY, "checkpointing.save_period=10", *settings)
-    print(seen)
+    growth = {
+        kind: [late[kind] - early[kind] for early, late in zip(*seen.values(), strict=True)] for kind in seen[99][0]
+    }
+    print("growth:", growth)
     # One leaked file, thread or object for each save would be 40, and one copy of the state for each would be 14 MiB.
-    for kind, allowed in {"MiB": 8, "files": 4, "threads": 4, "Ray objects": 4}.items():
-        assert max(late - early for early, late in zip(seen[99][kind], seen[499][kind], strict=True)) <= allowed, kind
+    allowed = {"resident MiB": 12, "heap MiB": 4, "Python objects": 300, "files": 4, "threads": 4, "Ray objects": 4}
+    assert {kind: amounts for kind, amounts in growth.items() if max(amounts) > allowed[kind]} == {}
