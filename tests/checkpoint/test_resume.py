@@ -136,6 +136,13 @@ def test_a_checkpoint_dir_elsewhere_belongs_to_one_run(unbroken, tiny_model, tmp
     assert_same_run(run("dpo", tiny_model("llama"), tmp_path / "run", elsewhere), unbroken("dpo"))
 
 
+def test_a_checkpoint_alone_starts_a_branch(unbroken, tiny_model, tmp_path):
+    with stopped_after(2):
+        run("dpo", tiny_model("llama"), tmp_path / "run")
+    shutil.copytree(tmp_path / "run/checkpoints", tmp_path / "branch/checkpoints")
+    assert results(run("dpo", tiny_model("llama"), tmp_path / "branch")) == results(unbroken("dpo"))[3:]
+
+
 def test_two_runs_cannot_share_a_folder(unbroken, tiny_model, tmp_path):
     def start_another(step):
         with pytest.raises(InputError, match="output_dir: another run is using"):
