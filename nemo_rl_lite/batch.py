@@ -1,13 +1,16 @@
 """Groups of tokens, and the packs that lay them end to end with no padding and each prompt stored once."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress
+from itertools import chain, compress, takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+MIN_SHARED_TOKENS = 8  # that prompts must begin with for a segment to be worth its overhead
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,15 @@ class Totals(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A run of a pack's rows that attends to itself and, if it continues one, to the segment numbered `prompt`."""
+    """A run of a pack's rows that attends to itself and, if it continues one, to all that its `parent` does."""
 
     length: int
-    prompt: int | None
+    parent: int | None  # the number of an earlier segment
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would make the host wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu and device.type == "cuda" else tensor
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class Pack:
     position_ids: Tensor
     segments: tuple[Segment, ...]
     # Row rows[i] predicts targets[i]. They run sequence by sequence, with scored_lengths[s] entries for sequence s.
-    rows: Tensor
+    rows: Tensor  # stays on the host, which shares them out among ranks
     targets: Tensor
     scored_lengths: tuple[int, ...]
     values: dict[str, Tensor]  # the groups' values, one for each target
@@ -72,13 +80,17 @@ class Pack:
     members: tuple[int, ...] = ()  # in a plan, the indices of its groups, counting each part of a split one
 
     def to(self, device: torch.device) -> "Pack":
-        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        values = {name: value.to(device) for name, value in self.values.items()}
+        tensors = {name: to_device(getattr(self, name), device) for name in ("input_ids", "position_ids", "targets")}
+        values = {name: to_device(value, device) for name, value in self.values.items()}
         return replace(self, values=values, **tensors)  # type: ignore[arg-type]
 
     def sum_by_sequence(self, per_token: Tensor) -> Tensor:
         # index_add would use atomics on a GPU, whose order varies.
         return torch.stack([tokens.sum() for tokens in per_token.split(list(self.scored_lengths))])
+
+
+def _common_length(prompts: Sequence[Sequence[int]]) -> int:
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
 
 
 def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
@@ -87,22 +99,32 @@ def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
     positions: list[int] = []
     segments: list[Segment] = []
     rows: list[int] = []
+    ends: dict[int, tuple[int, int]] = {}  # of each group's prompt: its last segment and row
 
-    def add_segment(tokens: Sequence[int], prompt: int | None = None) -> range:
-        first_position = 0 if prompt is None else segments[prompt].length
+    def add_segment(tokens: Sequence[int], parent: int | None = None, first_position: int = 0) -> range:
         ids.extend(tokens)
         positions.extend(range(first_position, first_position + len(tokens)))
         if len(tokens):
-            segments.append(Segment(len(tokens), prompt))
+            segments.append(Segment(len(tokens), parent))
         return range(len(ids) - len(tokens), len(ids))
 
-    for group in groups:
-        if share_prompts:
-            prompt, last_prompt_row = len(segments), add_segment(group.prompt)[-1]
-            for continuation in group.continuations:
-                rows += [last_prompt_row, *add_segment(continuation[:-1], prompt)]  # the last token predicts nothing
-        else:
-            for continuation in group.continuations:
+    # Prompts form a tree: what several begin with, such as a system prompt, is stored once too.
+    branches: list[tuple[Sequence[int], int | None, int]] = [(range(len(groups)), None, 0)] if share_prompts else []
+    for members, parent, start in branches:
+        alike = defaultdict(list)
+        for index in members:
+            alike[tuple(groups[index].prompt[start : start + MIN_SHARED_TOKENS])].append(index)
+        for indices in alike.values():
+            prompts = [groups[index].prompt[start:] for index in indices]
+            length, segment = _common_length(prompts), len(segments)
+            ends |= dict.fromkeys(indices, (segment, add_segment(prompts[0][:length], parent, start)[-1]))
+            branches.append(([i for i in indices if len(groups[i].prompt) > start + length], segment, start + length))
+
+    for index, group in enumerate(groups):
+        for continuation in group.continuations:
+            if share_prompts:  # the last token predicts nothing
+                rows += [ends[index][1], *add_segment(continuation[:-1], ends[index][0], len(group.prompt))]
+            else:
                 rows += add_segment([*group.prompt, *continuation])[len(group.prompt) - 1 : -1]
 
     targets = [token for group in groups for continuation in group.continuations for token in continuation]
@@ -157,9 +179,12 @@ def plan_packs(
     # Unshared sequences are each a forward of their own, so there the packs must hold equally many too.
     groups = [part for group in groups for part in _parts(group, max_tokens if share_prompts else 0)]
     max_groups = (max_groups or len(groups)) if share_prompts else 1
-    sizes = [len(group.prompt) + sum(len(tokens) - 1 for tokens in group.continuations) for group in groups]
+    shared = _common_length([group.prompt for group in groups])
+    shared = shared if share_prompts and MIN_SHARED_TOKENS <= shared < max_tokens else 0  # once in each pack
+    sizes = [len(group.prompt) - shared + sum(len(tokens) - 1 for tokens in group.continuations) for group in groups]
+    max_tokens -= shared
     fewest = max(-(-sum(min(size, max_tokens) for size in sizes) // max_tokens), -(-len(groups) // max_groups))
-    rounds = -(-fewest // ranks)
+    rounds = max(1, -(-fewest // ranks))
     while (bins := _fill_bins(sizes, rounds * ranks, max_tokens, max_groups)) is None:
         rounds += 1 + rounds // 16
 

@@ -1,5 +1,6 @@
-"""Finds configs/ and kernels/, which lie inside the package in a wheel and beside it in a checkout."""
+"""Finds our cache, and configs/ and kernels/, which lie inside the package in a wheel and beside it in a checkout."""
 
+import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -7,3 +8,7 @@ _ROOT = _PACKAGE.parent if (_PACKAGE.parent / "kernels" / "rms_norm.cu").exists(
 
 CONFIGS = _ROOT / "configs"
 KERNELS = _ROOT / "kernels"
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo-rl-lite", name).expanduser()

@@ -5,18 +5,20 @@ from hypothesis import strategies as st
 from nemo_rl_lite.batch import Group, Totals, build_pack, plan_packs
 
 TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=12)
-GROUPS = st.lists(st.builds(Group, TOKENS, st.lists(TOKENS, min_size=2, max_size=2)), min_size=1, max_size=14)
+OPENINGS = st.sampled_from([[], [7] * 5, [7] * 9, [7] * 9 + [8] * 10, [7] * 9 + [9] * 8, [6] * 8])
+PROMPTS = st.builds(list.__add__, OPENINGS, TOKENS) | OPENINGS.filter(bool)
+GROUPS = st.lists(st.builds(Group, PROMPTS, st.lists(TOKENS, min_size=2, max_size=2)), min_size=1, max_size=14)
 seeded = settings(derandomize=True, max_examples=80, deadline=None, database=None)
 
 
 def contexts(pack):
     """For each scored token, the tokens that its row attends to, followed by the token itself."""
     pieces = [ids.tolist() for ids in pack.input_ids.split([segment.length for segment in pack.segments])]
-    seen = [
-        ([] if segment.prompt is None else pieces[segment.prompt]) + piece[: row + 1]
-        for segment, piece in zip(pack.segments, pieces, strict=True)
-        for row in range(segment.length)
-    ]
+    wholes, seen = [], []
+    for segment, piece in zip(pack.segments, pieces, strict=True):
+        before = [] if segment.parent is None else wholes[segment.parent]
+        wholes.append(before + piece)
+        seen += [before + piece[: row + 1] for row in range(segment.length)]
     assert pack.position_ids.tolist() == [len(context) - 1 for context in seen]
     return [[*seen[row], target] for row, target in zip(pack.rows.tolist(), pack.targets.tolist(), strict=True)]
 
@@ -52,9 +54,15 @@ def test_a_prompt_is_stored_once():
     assert build_pack([Group([1, 2], [[3, 4], [5, 6, 7]])]).input_ids.tolist() == [1, 2, 3, 5, 6]
 
 
+def test_what_prompts_begin_with_is_stored_once_and_leaves_room_for_more():
+    groups = [Group([*range(50), 100 + n], [[1, 2]]) for n in range(5)]
+    ((pack,),) = plan_packs(groups, 1, 60)
+    assert pack.input_ids.tolist() == [*range(50), *range(100, 105), *[1] * 5]
+
+
 @pytest.mark.parametrize("budget", [100, 1000])
 def test_ranks_get_like_loads(budget):
-    groups = [Group([0] * length, [[1], [1]]) for length in (90, 10, 50, 50, 60, 40, 70, 30)]
+    groups = [Group([n] * length, [[1], [1]]) for n, length in enumerate((90, 10, 50, 50, 60, 40, 70, 30))]
     loads = [sum(len(pack.input_ids) for pack in packs) for packs in plan_packs(groups, 2, budget)]
     assert loads == pytest.approx([200, 200], abs=10)  # taking turns would give 270 and 130
 

@@ -119,4 +119,6 @@ def prepare_job(config: RunConfig) -> Job:
     _check_ranking(job)
     if (config.schedule.max_num_steps or 0) > job.total_steps:
         say(f"Steps: {job.total_steps}, since {config.algorithm}.max_num_epochs ends the run before max_num_steps")
+    if (config.logger.profile_step or 0) > job.total_steps:
+        raise InputError(f"logger.profile_step: the run has only {job.total_steps} steps")
     return job

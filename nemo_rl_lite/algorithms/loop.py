@@ -108,15 +108,12 @@ def _take_steps(algorithm: Algorithm, beginning: Beginning, log: Log, saver: Sav
 def _step(algorithm: Algorithm, step: int) -> Metrics:
     job, policy, config = algorithm.job, algorithm.policy, algorithm.job.config.policy
     lr, rows = learning_rate(config.optimizer.kwargs.lr, config.scheduler, step, job.total_steps), job.rows(step)
-    started = time.perf_counter()
-    metrics, tokens = algorithm.step(step, rows, lr)
-    seconds = time.perf_counter() - started
-    metrics |= {
-        "train/lr": lr,
-        "timing/train/total_step_time": seconds,
-        "performance/tokens_per_sec": tokens / seconds,
-        "performance/peak_memory_mib": policy.peak_memory_mib(),
-    }
+    trace = job.folder.path / "profile" / f"step_{step}" if step == job.config.logger.profile_step else None
+    with policy.measuring(trace) as speed:
+        metrics, tokens = algorithm.step(step, rows, lr)
+    if trace:
+        say(f"Profile: each policy worker's trace of step {step} is in {trace.parent}")
+    metrics |= speed | {"train/lr": lr, "performance/tokens_per_sec": tokens / speed["timing/train/total_step_time"]}
     return metrics | (policy.precision_metrics if step == 1 else {})
 
 

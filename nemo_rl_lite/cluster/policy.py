@@ -1,5 +1,6 @@
 """The driver's handle on the policy: it takes groups and gives metrics, whatever the number of workers."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,7 +42,7 @@ class Policy:
         self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int, sample: Sequence[Group]
     ) -> None:
         """FP8 measures its first scales on the `sample`."""
-        self._workers, self._config = workers, config
+        self._workers, self._config, self._packing_seconds = workers, config, 0.0
         check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
         self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
         say("Loading the weights, and checking the patched model against the stock one")
@@ -60,7 +61,10 @@ class Policy:
 
     def _plan(self, groups: Sequence[Group]) -> list[list[Pack]]:
         limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
-        return plan_packs(groups, self._workers.size // self._replica_size, *limits, self._shares_prompts)
+        started = time.perf_counter()
+        plan = plan_packs(groups, self._workers.size // self._replica_size, *limits, self._shares_prompts)
+        self._packing_seconds += time.perf_counter() - started
+        return plan
 
     def _run(self, method: str, plan: list[list[Pack]], *arguments: Any) -> list[Any]:
         """The ranks of a replica get the same packs and give the same result, so there is one for each replica."""
@@ -113,8 +117,23 @@ class Policy:
                 metrics[f"fp8_saturation/{role}"], metrics[f"fp8_underflow/{role}"] = (n / max(count, 1) for n in lost)
         return metrics
 
-    def peak_memory_mib(self) -> float:
-        return max(self._workers.call("peak_memory_mib"))
+    @contextmanager
+    def measuring(self, trace: Path | None) -> Iterator[dict[str, float]]:
+        """Yields the metrics of a step's speed, which are filled in at its end. A phase takes its slowest worker's time."""
+        metrics: dict[str, float] = {}
+        started, self._packing_seconds = time.perf_counter(), 0.0
+        self._workers.call("begin_measuring", trace)
+        yield metrics
+        seconds = time.perf_counter() - started
+        phases, flops, rates, peaks = zip(*self._workers.call("end_measuring"), strict=True)
+        metrics |= {f"timing/train/{name}": max(own[name] for own in phases) for name in phases[0]}
+        metrics |= {
+            "timing/train/packing": self._packing_seconds,
+            "timing/train/total_step_time": seconds,
+            "performance/model_tflops": sum(flops) / seconds / 1e12,
+            "performance/utilization": sum(flops) / seconds / sum(rates),
+            "performance/peak_memory_mib": max(peaks),
+        }
 
     def begin_save(self, folder: Path) -> None:
         self._workers.call("begin_save", folder)

@@ -15,8 +15,8 @@ from nemo_rl_lite.generation.engine import Completion, Engine, EngineConfig, Req
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.generation.vllm_engine import VllmEngine
+from nemo_rl_lite.ops.linear import needs_widening
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.ops.widened import needs_widening
 from nemo_rl_lite.policy.pretrained import absolute_name
 from nemo_rl_lite.policy.shard import DTYPES
 from nemo_rl_lite.terminal import say

@@ -133,6 +133,7 @@ class WandbConfig(Section):
 class LoggerConfig(Section):
     wandb_enabled: bool = True
     wandb: WandbConfig = WandbConfig()
+    profile_step: Count | None = None
 
 
 class ClusterConfig(Section):

@@ -16,6 +16,7 @@ from nemo_rl_lite.data.prepare import Summary, prepare
 from nemo_rl_lite.data.records import Recorder
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import InputError, summarize
+from nemo_rl_lite.shipped import cache_folder
 from nemo_rl_lite.terminal import say
 
 
@@ -37,9 +38,7 @@ def load_or_prepare(
     sources: Sequence[Source], recorder: Recorder, config: DataConfig
 ) -> tuple[pa.Table, Summary, bool]:
     """The last value says whether the cache had them."""
-    root = Path(
-        config.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo-rl-lite/data")
-    ).expanduser()
+    root = Path(config.cache_dir or cache_folder("data")).expanduser()
     entry = root / _key(sources, recorder)[:32]
     if os.path.isdir(entry):
         try:

@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from nemo_rl_lite.errors import InputError, RunError, summarize
+from nemo_rl_lite.generation.decoding import group_queries, grow_in_place
 from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
-from nemo_rl_lite.ops.widened import needs_widening
-from nemo_rl_lite.policy.patch import widen_linears
+from nemo_rl_lite.policy.patch import patch_linears
 from nemo_rl_lite.policy.pretrained import fastest_stock_attention, load_model, quiet_transformers
 
 CACHE_TOKENS = 1 << 16  # in one batch, if every sequence ran to its limit
@@ -57,11 +57,11 @@ class TransformersEngine:
         self.device = torch.device("cuda:0" if config.on_gpu else "cpu")
         self.model = load_model(config.model_name).eval().requires_grad_(False)
         self.model.set_attn_implementation(fastest_stock_attention(self.model))
+        group_queries(self.model)
         self.model.config.output_router_logits = False
         for parameter in self.model.parameters():  # not buffers: RoPE's frequencies must stay fp32
             parameter.data = parameter.data.to(config.dtype)
-        if needs_widening(self.device, config.dtype):
-            widen_linears(self.model)
+        patch_linears(self.model, self.device, config.dtype)
         self.model.to(self.device)
         self._stops = config.generation.stop_strings or []
         self._tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_name) if self._stops else None
@@ -84,6 +84,7 @@ class TransformersEngine:
         logits, cache = self._forward(ids, mask, None)
         rows = ids.new_tensor([prompts.index(tuple(request.prompt)) for request in requests])
         cache.reorder_cache(rows)
+        grow_in_place(cache)
         logits, mask = logits[rows], mask[rows]
 
         generators = [np.random.default_rng(request.seed) for request in requests]
@@ -103,6 +104,8 @@ class TransformersEngine:
             if not going_on:
                 break
             if len(going_on) < len(running):
+                last = [row for row in going_on if row >= len(going_on)]  # they fill the gaps, so that few rows move
+                going_on = [row if row in going_on else last.pop() for row in range(len(going_on))]
                 rows, running = ids.new_tensor(going_on), [running[row] for row in going_on]
                 cache.reorder_cache(rows)
                 ids, mask = ids[rows], mask[rows]

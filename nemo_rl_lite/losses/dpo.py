@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,7 +53,7 @@ def dpo_loss(config: DPOSection, batch: LossInput) -> LossOutput:
     def by_side(per_token: Tensor, average: bool) -> tuple[Tensor, ...]:
         totals = batch.pack.sum_by_sequence(per_token)
         if average:
-            totals = totals / totals.new_tensor(batch.pack.scored_lengths)
+            totals = totals / batch.pack.sum_by_sequence(torch.ones_like(per_token))
         return totals.view(-1, 2).unbind(1)
 
     def share_of_mean(per_pair: Tensor) -> Tensor:

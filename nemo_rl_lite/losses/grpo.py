@@ -37,7 +37,7 @@ def _gaps(sampled: Tensor, trained: Tensor) -> dict[str, Tensor]:
 def grpo_loss(config: LossConfig, batch: LossInput) -> LossOutput:
     pack, totals = batch.pack, batch.totals
     advantages, sampled, old = pack.values["advantages"], pack.values["sampler_logprobs"], batch.first_logprobs
-    lengths = advantages.new_tensor([length for length in pack.scored_lengths for _ in range(length)])
+    lengths = torch.cat([advantages.new_full((length,), length) for length in pack.scored_lengths])
 
     log_ratio = batch.scores.filtered - old
     if config.sequence_level_importance_ratios:

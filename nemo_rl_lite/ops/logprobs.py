@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nemo_rl_lite.ops import native
+from nemo_rl_lite.ops.linear import product
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 
-CHUNK_ELEMENTS = 1 << 24  # 64 MiB of fp32 logits
+CHUNK_ELEMENTS = 1 << 25  # 128 MiB of fp32 logits
 MIN_CHUNK_ROWS = 256  # with fewer, reading the weight costs more than multiplying by it
 
 
@@ -46,18 +48,14 @@ def _operand(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_cuda else tensor.float()
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
-
-
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
-    logits = _product(hidden, weight.T)
+    logits = product(hidden, weight.T)
     return transform.apply_(logits if bias is None else logits.add_(bias))
 
 
 def _chunks(rows: int, vocabulary: int) -> list[slice]:
-    size = max(MIN_CHUNK_ROWS, CHUNK_ELEMENTS // vocabulary)
-    return [slice(start, start + size) for start in range(0, rows, size)]
+    count = -(-rows // max(MIN_CHUNK_ROWS, CHUNK_ELEMENTS // vocabulary))
+    return [slice(rows * chunk // count, rows * (chunk + 1) // count) for chunk in range(count)]
 
 
 def _tempered(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -68,8 +66,19 @@ def _filtered(logits: Tensor, cutoffs: Tensor, at_target: Tensor) -> Tensor:
     return logits.masked_fill((logits < cutoffs).scatter_(1, at_target, False), -torch.inf)
 
 
+def _target_logprobs(logits: Tensor, at_target: Tensor) -> Tensor:
+    """May overwrite the logits."""
+    if not native.serves(logits):
+        return logits.log_softmax(1).gather(1, at_target)[:, 0]
+    native.call("target_logprobs", *logits.shape, logits, at_target, logprobs := logits.new_empty(len(logits)))
+    return logprobs
+
+
 def _logit_gradient(logits: Tensor, at_target: Tensor, upstream: Tensor) -> Tensor:
-    """d logprob / d logits = onehot(target) - softmax"""
+    """d logprob / d logits = onehot(target) - softmax. May overwrite the logits."""
+    if native.serves(logits):
+        native.call("logit_gradient", *logits.shape, logits, at_target, upstream)
+        return logits
     gradient = logits.softmax(1)
     return gradient.scatter_(1, at_target, gradient.gather(1, at_target) - 1).mul_(-upstream[:, None])
 
@@ -92,13 +101,12 @@ class _TokenLogprobs(torch.autograd.Function):
         hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
         for rows in _chunks(len(hidden), len(weight)):
             logits, at_target = _tempered(_logits(hidden[rows], weight, bias, transform), sampling), targets[rows, None]
-            logprobs[rows] = logits.log_softmax(1).gather(1, at_target)[:, 0]
             if sampling.filters:
                 cutoffs[rows, None] = sampling.cutoffs(logits)
                 missed[rows] = logits.gather(1, at_target)[:, 0] < cutoffs[rows]
-                filtered[rows] = (
-                    _filtered(logits, cutoffs[rows, None], at_target).log_softmax(1).gather(1, at_target)[:, 0]
-                )
+                filtered[rows] = _target_logprobs(_filtered(logits, cutoffs[rows, None], at_target), at_target)
+            logprobs[rows] = _target_logprobs(logits, at_target)
+            del logits  # or two chunks would be held at once
         return logprobs, filtered, missed
 
     @staticmethod
@@ -107,28 +115,26 @@ class _TokenLogprobs(torch.autograd.Function):
         transform, sampling, dtype = ctx.transform, ctx.sampling, weight.dtype
         scale = transform.scale / sampling.temperature
         d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
         for rows in _chunks(len(hidden), len(weight)):
             logits, at_target = _logits(hidden[rows], weight, bias, transform), targets[rows, None]
-            tempered = _tempered(logits, sampling)
-            d_logits = _logit_gradient(tempered, at_target, grads[0][rows] * scale)
-            if sampling.filters:
-                kept = _filtered(tempered, ctx.cutoffs[rows, None], at_target)
+            slope = None if transform.softcap is None else (logits / transform.softcap).square_().neg_().add_(1)
+            logits = _tempered(logits, sampling)
+            kept = _filtered(logits, ctx.cutoffs[rows, None], at_target) if sampling.filters else None
+            d_logits = _logit_gradient(logits, at_target, grads[0][rows] * scale)
+            if kept is not None:
                 d_logits += _logit_gradient(kept, at_target, grads[1][rows] * scale)
-            if transform.softcap is not None:
-                d_logits.mul_(logits.div_(transform.softcap).square_().neg_().add_(1))
+            if slope is not None:
+                d_logits.mul_(slope)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[rows] = _product(d_logits, weight)
-            if d_weight is None:
-                continue
-            if weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[rows])
-            else:
-                d_weight += _product(d_logits.T, hidden[rows])
+            d_hidden[rows] = product(d_logits, weight)
+            if d_weight is not None:
+                product(d_logits.T, hidden[rows], add_to=d_weight)
+            del logits, d_logits
         return d_hidden, *(None if d is None else d.to(dtype) for d in (d_weight, d_bias)), None, None, None
 
 
@@ -144,5 +150,10 @@ def token_scores(
 
     A wider weight is rounded to the dtype of `hidden` for the products, and gets its gradient unrounded.
     """
+    if targets.is_cpu and (targets.shape != hidden.shape[:1] or ((targets < 0) | (targets >= len(weight))).any()):
+        raise IndexError(
+            f"each row needs a target among the head's {len(weight)} tokens"
+        )  # the kernels would not notice
+    targets = targets.long().contiguous()
     logprobs, filtered, missed = _TokenLogprobs.apply(hidden, weight, bias, targets, transform, sampling)
     return Scores(logprobs, filtered if sampling.filters else logprobs, missed)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops import nvrtc, rms_norm_cuda, rms_norm_torch
+from nemo_rl_lite.ops import native, nvrtc, rms_norm_cpu, rms_norm_cuda, rms_norm_torch
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -46,7 +46,7 @@ def _forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, round_fir
     if x.is_cuda:
         y, rstd = rms_norm_cuda.forward(nvrtc.launcher(rms_norm_cuda.SOURCE, x.device.index), *arguments)
     else:
-        y, rstd = rms_norm_torch.forward(*arguments)
+        y, rstd = (rms_norm_cpu if native.serves(x) else rms_norm_torch).forward(*arguments)
     return y.view(x.shape), rstd.view(x.shape[:-1])
 
 
@@ -60,7 +60,7 @@ def _backward(
     if x.is_cuda:
         dx, dw = rms_norm_cuda.backward(nvrtc.launcher(rms_norm_cuda.SOURCE, x.device.index), *arguments)
     else:
-        dx, dw = rms_norm_torch.backward(*arguments)
+        dx, dw = (rms_norm_cpu if native.serves(x, dy) else rms_norm_torch).backward(*arguments)
     return dx.view(x.shape), dw
 
 

@@ -39,7 +39,7 @@ def _fold_rows(terms: Tensor) -> Tensor:
     return sums
 
 
-def _scale(weight: Tensor, unit_offset: bool) -> Tensor:
+def scale_of(weight: Tensor, unit_offset: bool) -> Tensor:
     return weight.float() + 1.0 if unit_offset else weight.float()
 
 
@@ -49,7 +49,7 @@ def forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, round_firs
     normalized = wide * rstd
     if round_first:
         normalized = normalized.to(x.dtype).float()
-    return normalized.mul_(_scale(weight, unit_offset)).to(x.dtype), rstd[:, 0]
+    return normalized.mul_(scale_of(weight, unit_offset)).to(x.dtype), rstd[:, 0]
 
 
 def backward(
@@ -60,7 +60,7 @@ def backward(
     dw = _fold_rows(wide_dy * (normalized.to(x.dtype).float() if round_first else normalized))
     while len(dw) > 1:
         dw = _fold_rows(dw)
-    scaled = wide_dy * _scale(weight, unit_offset)
+    scaled = wide_dy * scale_of(weight, unit_offset)
     mean = row_mean(scaled * normalized)
     dx = scaled.sub_(normalized.mul_(mean)).mul_(rstd)
     return dx.to(x.dtype), dw[0].to(weight.dtype)

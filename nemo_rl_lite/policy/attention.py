@@ -1,24 +1,25 @@
-"""Attention over a pack: a continuation's queries meet its prompt's keys and its own.
+"""Our attention, as transformers calls it: a continuation's queries meet its prompt's keys and its own.
 
 transformers asks for one mask for each kind of layer and hands it to those layers. We answer with a `PackMask`, so
 sliding windows and chunks follow the model's own rule, and a recomputed layer still knows its pack.
 """
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from nemo_rl_lite.batch import Segment
-from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.ops import attention, native
 from nemo_rl_lite.policy.mesh import exchange
 
 IMPLEMENTATION = "shared_prompt"
@@ -36,32 +37,35 @@ def attending_within(segments: tuple[Segment, ...], context_mesh: DeviceMesh | N
 
 
 class PackMask:
-    """For each segment, which keys each query may see; None where that is plain top-left causal."""
+    """`visible` says for each segment which keys each query may see, and is None where that is plain causal."""
 
     def __init__(self, mask_function: Callable[..., Tensor], device: torch.device, use_vmap: bool, **_: Any) -> None:
         if use_vmap:
             raise NotImplementedError("its attention mask has a rule of its own")
-        self.segments, self.context_mesh = _pack.get()
-        self.visible: list[Tensor | None] = []
-        for length, prompt in self.segments:
-            if prompt is None and mask_function is causal_mask_function:
-                self.visible.append(None)
-                continue
-            keys = torch.arange(length + (0 if prompt is None else self.segments[prompt].length), device=device)
-            first = keys.new_zeros(1, 1)  # as batch and head index
-            self.visible.append(mask_function(first, first, keys[-length:, None], keys[None, :]))
+        segments, self.context_mesh = _pack.get()
+        self.contexts, self.visible = attention.Contexts(segments, device), None
+        if mask_function is not causal_mask_function:
+            first = torch.zeros(1, 1, dtype=torch.long, device=device)  # as batch and head index
+            self.visible = self.contexts.masks(functools.partial(mask_function, first, first))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, softcap: float | None) -> Tensor:
-    if softcap is None:
-        grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(
-            q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=grouped
-        )
-    scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
-    if visible is None:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+def _choose_kernel(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> tuple[Callable[..., Tensor], str]:
+    if mask.visible or softcap is not None or q.shape[2] != v.shape[2]:
+        obstacle: str | None = "they have a window, a softcap or values of another width"
+    elif native.serves(q, v):
+        return attention.on_cpu, "our CPU kernel"
+    elif not q.is_cuda:
+        obstacle = "our CPU kernels are not in use"
+    elif not (obstacle := attention.varlen_obstacle(q.device, q.dtype, q.shape[2])):
+        return attention.varlen, "FlashAttention, a pack at a time"
+    by_segment = functools.partial(attention.by_segment, masks=mask.visible, softcap=softcap)
+    return by_segment, f"PyTorch's, a segment at a time, since {obstacle}"
+
+
+def describe_attention(model: nn.Module) -> str:
+    """What the last forward pass ran."""
+    kernels = Counter(module.attention_kernel for module in model.modules() if hasattr(module, "attention_kernel"))
+    return "; ".join(f"{count} layer(s) on {kernel}" for kernel, count in kernels.items()) or "the model's own"
 
 
 @torch.compiler.disable  # tracing would specialize on each pack's segments
@@ -84,23 +88,17 @@ def _pack_attention(
         if isinstance(option, Tensor) and name != "position_ids":
             raise NotImplementedError("it uses attention sinks" if name == "s_aux" else f"its attention takes {name}")
 
-    dtype, scale = query.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if mesh := attention_mask.context_mesh:  # Ulysses: trade some rows of all heads for all rows of some heads
-        key, value = (t.repeat_interleave(math.lcm(t.shape[1], mesh.size()) // t.shape[1], dim=1) for t in (key, value))
-        query, key, value = (exchange(t, mesh, split=1, join=2) for t in (query, key, value))
-    if needs_widening(query.device, dtype):
-        query, key, value = query.float(), key.float(), value.float()
-    if softcap is not None or query.is_cuda:  # CUDA's masked kernel takes no grouped heads
-        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-
-    lengths = [segment.length for segment in attention_mask.segments]
-    queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
-    outputs = []
-    for own, (_, prompt) in enumerate(attention_mask.segments):
-        k, v = (t[own] if prompt is None else torch.cat([t[prompt], t[own]], dim=2) for t in (keys, values))
-        outputs.append(_attend(queries[own], k, v, attention_mask.visible[own], scale, softcap).transpose(1, 2))
-    output = torch.cat(outputs, dim=1).to(dtype)
-    return (exchange(output, mesh, split=1, join=2) if mesh else output), None
+        k, v = (t.repeat_interleave(math.lcm(t.shape[1], mesh.size()) // t.shape[1], dim=1) for t in (k, v))
+        q, k, v = (exchange(t, mesh, split=1, join=0) for t in (q, k, v))
+    if q.is_cpu:
+        q, k, v = q.float(), k.float(), v.float()
+    attend, vars(module)["attention_kernel"] = _choose_kernel(q, v, attention_mask, softcap)
+    output = attend(q, k, v, attention_mask.contexts, q.shape[2] ** -0.5 if scaling is None else scaling).to(
+        query.dtype
+    )
+    return (exchange(output, mesh, split=0, join=1) if mesh else output)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _pack_attention)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,8 @@ ROLES = "weights", "products", "gradients", "reduction", "optimizer"
 def observe_dtypes(scorer: Scorer, optimizer: CompensatedAdamW, device: torch.device) -> Observed:
     """Every rank must call this. It leaves no gradient."""
     seen: dict[tuple[str, str], set[torch.dtype]] = defaultdict(set)
-    layers = [module for module in scorer.model.modules() if isinstance(module, FSDPModule)]
-    in_layers = {module for layer in layers for module in cast(nn.Module, layer).modules()}
+    in_layers = set(scorer.model.modules()) - set(scorer.outside_layers)
+    groups = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
 
     def noting(part: str, role: str) -> Any:
         return lambda tensor: seen[part, role].add(tensor.dtype)
@@ -30,7 +30,7 @@ def observe_dtypes(scorer: Scorer, optimizer: CompensatedAdamW, device: torch.de
         # A subclass may return more than its product, as some experts' routers do.
         seen["layers", "products"].update(x.dtype for x in (*inputs, module.weight, output) if isinstance(x, Tensor))
 
-    for group in (*layers, cast(FSDPModule, scorer)):  # FSDP shows such a hook each reduction's result
+    for group in groups:  # FSDP shows such a hook each reduction's result
         group.set_all_reduce_hook(noting("embeddings" if group is scorer else "layers", "reduction"))
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         for module in in_layers:
@@ -45,7 +45,8 @@ def observe_dtypes(scorer: Scorer, optimizer: CompensatedAdamW, device: torch.de
         for parameter in module.parameters(recurse=False):
             seen[part, "weights"].add(parameter.dtype)
             if parameter.grad is not None:
-                seen[part, "gradients"].add(parameter.grad.dtype)
+                for role in ("gradients",) if groups else ("gradients", "reduction"):  # which is then just their sum
+                    seen[part, role].add(parameter.grad.dtype)
                 seen[part, "optimizer"] = seen[part, "optimizer"] or {optimizer.state_of(parameter)["mean"].dtype}
     optimizer.zero_grad()
     return {

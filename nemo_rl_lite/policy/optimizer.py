@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.adamw import adamw
 
 from nemo_rl_lite.config.schema import AdamWConfig, SchedulerConfig
+from nemo_rl_lite.ops.adamw import adamw_step, sum_of_squares
 from nemo_rl_lite.policy.parts import is_first_copy, local
 
 
@@ -38,7 +38,7 @@ def _first_remainder(weight: Tensor) -> Tensor:
 
 
 class CompensatedAdamW:
-    """torch's fused AdamW. A bf16 weight also keeps the 16 bits that rounding took off, so it steps as fp32 would.
+    """AdamW. A bf16 weight also keeps the 16 bits that rounding took off, so it steps as fp32 would.
 
     A bf16 Kahan term, the same size, would itself stop taking in updates below about 1e-5 of the weight.
     """
@@ -74,12 +74,12 @@ class CompensatedAdamW:
     @torch.no_grad()
     def gradient_norm(self) -> float:
         """Over all ranks' shards, in fp64: an fp32 sum over an embedding table is off in the fourth digit."""
-        norms = [
-            torch.linalg.vector_norm(local(parameter.grad), dtype=torch.float64) * is_first_copy(parameter)
+        squares = [
+            sum_of_squares(local(parameter.grad)) * is_first_copy(parameter)
             for parameter in self.parameters
             if parameter.grad is not None
         ]
-        total = torch.stack(norms).square().sum()
+        total = torch.stack(squares).sum()
         if isinstance(self.parameters[0], DTensor):
             dist.all_reduce(total)
         return total.sqrt().item()
@@ -92,28 +92,14 @@ class CompensatedAdamW:
             if parameter.grad is None:
                 continue
             weight, state = local(parameter), self.state_of(parameter)
-            before = weight.clone()
             exact = _join(weight, state["remainder"]) if "remainder" in state else weight
             gradient = local(parameter.grad).float()
-            adamw(
-                params=[exact],
-                grads=[gradient if gradient_scale == 1.0 else gradient.mul_(gradient_scale)],
-                exp_avgs=[state["mean"]],
-                exp_avg_sqs=[state["mean_square"]],
-                max_exp_avg_sqs=[],
-                state_steps=[state["step"]],
-                lr=lr,
-                beta1=self.config.betas[0],
-                beta2=self.config.betas[1],
-                eps=self.config.eps,
-                weight_decay=self.config.weight_decay,
-                amsgrad=False,
-                maximize=False,
-                fused=True,
-            )
+            moved = adamw_step(exact, gradient, state, self.config, lr, gradient_scale)
             if "remainder" in state:
+                before = weight.clone()
                 _split(exact, weight, state["remainder"])
-            changed += weight.ne(before).count_nonzero() * is_first_copy(parameter)
+                moved = weight.ne(before).count_nonzero()
+            changed += moved * is_first_copy(parameter)
         if isinstance(self.parameters[0], DTensor):
             dist.all_reduce(changed)
         return 1 - int(changed) / sum(parameter.numel() for parameter in self.parameters)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.batch import Pack, Segment
+from nemo_rl_lite.batch import Pack, Segment, to_device
 from nemo_rl_lite.ops.logprobs import Scores
 from nemo_rl_lite.policy.mesh import Layout, add_up
 
@@ -31,7 +31,8 @@ class PackShare:
         held = ((rows >= 0) & (rows < len(ids))).nonzero()[:, 0]
         places = held.tensor_split(layout.tp.size())[layout.tp.get_local_rank()]
         segments = pack.segments + (Segment(1, None),) * filler
-        return cls(ids, positions, segments, rows[places], pack.targets[places], places)
+        on_device = to_device(places, ids.device)
+        return cls(ids, positions, segments, rows[places], pack.targets[on_device], on_device)
 
     def gather(self, scores: Scores, pack: Pack, layout: Layout) -> Scores:
         """The whole pack's scores, on every rank. Each is one rank's value plus zeros, so no bit changes."""

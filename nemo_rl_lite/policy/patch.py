@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from nemo_rl_lite.ops import native
+from nemo_rl_lite.ops.linear import needs_widening, remade_in_backward, wide_linear
 from nemo_rl_lite.ops.rms_norm import rms_norm
-from nemo_rl_lite.ops.widened import widened_linear
 
 _NORM_STYLES = (
     {"unit_offset": False, "round_first": True},  # Llama
@@ -31,7 +32,7 @@ def replace_forward(module: Any, forward: Callable[..., Tensor]) -> None:
 
 
 def _norm_forward(self: Any, x: Tensor) -> Tensor:
-    return rms_norm(x, self.weight.to(x.dtype), **self.rms_norm_options)
+    return remade_in_backward(functools.partial(rms_norm, **self.rms_norm_options), x, self.weight.to(x.dtype))
 
 
 @torch.no_grad()
@@ -78,7 +79,7 @@ def patch_norms(model: nn.Module) -> str:
 @torch.no_grad()
 def is_plain_linear(module: nn.Module) -> bool:
     """A subclass counts if it computes just the product, as Falcon's does and an experts' router does not."""
-    if type(module) in (nn.Linear, Conv1D) or type(module).forward is _widened_forward:
+    if type(module) in (nn.Linear, Conv1D) or type(module).forward is _wide_forward:
         return True
     if not isinstance(module, nn.Linear):
         return False
@@ -98,10 +99,12 @@ def matrix_of(linear: Any) -> Tensor:
     return linear.weight.T if isinstance(linear, Conv1D) else linear.weight
 
 
-def _widened_forward(self: Any, x: Tensor) -> Tensor:
-    return widened_linear(x, matrix_of(self), self.bias)
+def _wide_forward(self: Any, x: Tensor) -> Tensor:
+    return wide_linear(x, matrix_of(self), self.bias)
 
 
-def widen_linears(model: nn.Module) -> None:
-    for module in filter(is_plain_linear, model.modules()):
-        replace_forward(module, _widened_forward)
+def patch_linears(model: nn.Module, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> None:
+    """Where our products are faster than torch's for a model that computes in this dtype."""
+    is_faster = device.type == "cpu" and not compiled and native.serves(torch.ones(1, dtype=dtype))
+    for module in filter(is_plain_linear, model.modules() if is_faster or needs_widening(device, dtype) else ()):
+        replace_forward(module, _wide_forward)

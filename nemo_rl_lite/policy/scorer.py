@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.batch import Pack, to_device
 from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.ops.logprobs import LogitTransform, Scores, token_scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
@@ -54,7 +54,7 @@ class Scorer(nn.Module):
                 hidden = torch.cat([self._head_input(ids) for ids in sequences])
         head = self.model.get_output_embeddings()
         # Unlike indexing, an embedding lookup adds up a repeated row's gradients in a fixed order.
-        scored = nn.functional.embedding(pack.rows, hidden.float()).to(self.compute)
+        scored = nn.functional.embedding(to_device(pack.rows, hidden.device), hidden.float()).to(self.compute)
         return token_scores(scored, head.weight, head.bias, pack.targets, self.transform, sampling)
 
     @contextmanager

@@ -3,15 +3,17 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_lite.config.schema import PolicyConfig, Precision
 from nemo_rl_lite.policy.mesh import Layout
+from nemo_rl_lite.policy.parts import weights_seen_as
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.tensor_parallel import on_local_parts, split_layers
 
@@ -41,6 +43,25 @@ def find_layers(scorer: Scorer) -> list[nn.Module]:
     return [layer for layer in _outermost_list_items(scorer) if {uses[p] for p in layer.parameters()} == {1}]
 
 
+def _keep_whole(scorer: Scorer, layout: Layout) -> set[nn.Module]:
+    """The weights are DTensors even so, for the optimizer, checkpoints and refits to meet one kind."""
+    spread = {
+        w: nn.Parameter(DTensor.from_local(w.data, layout.everyone, [Shard(0)]), w.requires_grad)
+        for w in scorer.parameters()
+    }
+    for module in scorer.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            module.register_parameter(name, spread[weight])
+    forward = scorer.forward
+
+    def local_forward(*arguments: Any) -> Any:
+        with weights_seen_as(DTensor.to_local, scorer.outside_layers):
+            return forward(*arguments)
+
+    vars(scorer)["forward"] = local_forward
+    return set()
+
+
 def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, layout: Layout, offloaded: bool) -> None:
     """Each layer is a group. All else is the root's, which is spread over all ranks, in fp32 in every precision."""
     layers = find_layers(scorer)
@@ -51,7 +72,12 @@ def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, layout: Layout, 
         for parameter in module.parameters(recurse=False):  # not buffers: RoPE's frequencies must stay fp32
             parameter.data = parameter.data.to(dtypes.layers if module in in_layers else torch.float32).contiguous()
 
+    # With one worker and nothing to cast or move, FSDP would only copy each weight and gradient, at every pass.
+    is_whole = layout.everyone.size() == 1 and not offloaded
+    is_whole &= dtypes.compute == getattr(torch, config.grad_reduce_dtype) == torch.float32
     summed = split_layers(scorer.model, layers, layout.tp) if layout.tp.size() > 1 else None
+    if is_whole:
+        summed = _keep_whole(scorer, layout)
     for layer in layers:
         if config.compile:
             layer.forward = torch.compile(layer.forward, dynamic=True)
@@ -59,6 +85,9 @@ def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, layout: Layout, 
             layer.forward = on_local_parts(layer, summed, layout.tp)
         if config.dtensor_cfg.activation_checkpointing:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    if is_whole:
+        return
 
     offload = CPUOffloadPolicy(pin_memory=layout.device.type == "cuda") if offloaded else OffloadPolicy()
     for module in (*layers, scorer):
@@ -73,7 +102,7 @@ def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, layout: Layout, 
 
 def release(scorer: Scorer) -> None:
     """Frees what FSDP keeps for a backward pass, after forward passes that have none."""
-    root = cast(FSDPModule, scorer)
-    root.reshard()
-    if hasattr(root, "reset_iter_state"):  # without it, older torch keeps a few bytes a layer and forward
-        root.reset_iter_state()
+    if isinstance(scorer, FSDPModule):
+        scorer.reshard()
+        if hasattr(scorer, "reset_iter_state"):  # without it, older torch keeps a few bytes a layer and forward
+            scorer.reset_iter_state()

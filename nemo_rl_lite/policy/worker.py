@@ -23,16 +23,21 @@ from nemo_rl_lite.checkpoint.tensors import Reader, file_name
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.errors import RunError, summarize
 from nemo_rl_lite.losses.base import LossFunction, LossInput
+from nemo_rl_lite.ops import native
+from nemo_rl_lite.ops.heap import keep_freed_memory
+from nemo_rl_lite.ops.linear import needs_widening
 from nemo_rl_lite.ops.logprobs import Scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
-from nemo_rl_lite.ops.widened import needs_widening
+from nemo_rl_lite.policy.attention import describe_attention
 from nemo_rl_lite.policy.fp8 import Fp8
+from nemo_rl_lite.policy.fuse import fuse_blocks
 from nemo_rl_lite.policy.loading import add_adapters, allocate, check_layout, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.policy.lora import Adapters
 from nemo_rl_lite.policy.mesh import COLLECTIVE_TIMEOUT, Layout
+from nemo_rl_lite.policy.meter import Meter
 from nemo_rl_lite.policy.observe import Observed, describe, observe_dtypes
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale
-from nemo_rl_lite.policy.patch import widen_linears
+from nemo_rl_lite.policy.patch import patch_linears
 from nemo_rl_lite.policy.pretrained import quiet_transformers
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
@@ -87,7 +92,7 @@ class PolicyWorker:
         if config.compile:
             torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiling
 
-        self.config, self.dtypes, self._seed = config, DTYPES[config.precision], seed
+        self.config, self.dtypes, self._seed, self._fused = config, DTYPES[config.precision], seed, ""
         self.layout = self._layout_of(config.dtensor_cfg.context_parallel_size, config.dtensor_cfg.tensor_parallel_size)
         self.blueprint, weights = read_on_first_rank(config, seed)
         self.policy, self.adapters = self.new_scorer(config, self.dtypes, config.dtensor_cfg.cpu_offload)
@@ -112,17 +117,24 @@ class PolicyWorker:
         observed = observe_dtypes(self.policy, self.optimizer, self.device)
         if self.fp8:
             observed["layers"]["products"] = self.fp8.scaling.input_dtype or observed["layers"]["products"]
+        if self.device.type == "cpu":
+            notes.append(f"CPU kernels: {native.describe()}{self._fused}")
+        notes.append(f"Attention: {describe_attention(self.policy)}")
         notes.append(f"Precision {config.precision}, as observed:\n{describe(observed)}")
         if needs_widening(self.device, self.dtypes.compute):
             notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
+        self.meter = Meter(self.policy, self.device)
+        if self.device.type == "cpu":
+            keep_freed_memory()  # only now, so that what loading needed has been given back
         return LoadReport(self.policy.shares_prompts, observed, notes)
 
     def new_scorer(self, config: PolicyConfig, dtypes: Dtypes, offloaded: bool) -> tuple[Scorer, Adapters | None]:
         """Sharded, with weights that are yet to be set."""
         scorer = self.blueprint.empty_scorer()
         adapters = add_adapters(scorer, config, self._seed, self.device)
-        if needs_widening(self.device, dtypes.compute):
-            widen_linears(scorer)
+        patch_linears(scorer, self.device, dtypes.compute, config.compile)
+        if self.device.type == "cpu" and dtypes.compute == torch.float32 and not config.compile:
+            self._fused = fuse_blocks(scorer)
         shard(scorer, config, dtypes, self.layout, offloaded)
         allocate(scorer, self.device, offloaded)
         return scorer, adapters
@@ -150,7 +162,10 @@ class PolicyWorker:
     def _score_reference(self, packs: list[Pack], temperature: float) -> list[Tensor | None]:
         if not self._has_reference:
             return [pack.values.get("reference_logprobs") for pack in packs]
+        for pack in packs:
+            self.meter.count(pack, backward=False)
         with (
+            self.meter.phase("reference_forward"),
             self.adapters.switched_off() if self.adapters else nullcontext(),
             self.fp8.scaling.as_at_first() if self.fp8 else nullcontext(),
         ):
@@ -161,15 +176,18 @@ class PolicyWorker:
     ) -> Shares:
         """With `again`, the packs are those of the last call, and what cannot have changed is not computed anew."""
         packs = [pack.to(self.device) for pack in packs]
+        for parameter in self.optimizer.parameters if backward else ():
+            self.optimizer.state_of(parameter)  # made later, it would lie among the activations and split their memory
         if not again:
             self._first_logprobs: dict[int, Tensor] = {}
             self._reference_logprobs = self._score_reference(packs, sampling.temperature)
-        policy = (
-            (self.policy(pack, sampling) for pack in packs) if backward else self.score(self.policy, packs, sampling)
-        )
         sums: dict[str, list[Tensor]] = defaultdict(list)
         maxima: dict[str, list[Tensor]] = defaultdict(list)
-        for index, (pack, scores) in enumerate(zip(packs, policy, strict=True)):
+        scored = [] if backward else self.score(self.policy, packs, sampling)
+        for index, pack in enumerate(packs):
+            with self.meter.phase("forward"):
+                scores = self.policy(pack, sampling) if backward else scored[index]
+            self.meter.count(pack, backward)
             if pack.is_filler:
                 loss = scores.logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
             else:
@@ -182,18 +200,26 @@ class PolicyWorker:
             if self.fp8:
                 self.fp8.scaling.is_recording = not pack.is_filler
             if backward:
-                loss.backward()
+                with self.meter.phase("backward"):
+                    loss.backward()
         return Shares(_as_floats(sums), _as_floats(maxima))
 
     def step(self, lr: float) -> dict[str, float]:
         """If the gradient is not finite, nothing is changed."""
-        norm, unchanged = self.optimizer.gradient_norm(), 1.0
-        if math.isfinite(norm):
-            unchanged = self.optimizer.step(lr, clipping_scale(norm, self.config.max_grad_norm))
+        with self.meter.phase("optimizer"):
+            norm, unchanged = self.optimizer.gradient_norm(), 1.0
+            if math.isfinite(norm):
+                unchanged = self.optimizer.step(lr, clipping_scale(norm, self.config.max_grad_norm))
         if self.fp8:
             (self.fp8.scaling.update if math.isfinite(norm) else self.fp8.scaling.discard)()
         self.optimizer.zero_grad()
         return {"grad_norm": norm, "unchanged_weight_fraction": unchanged}
+
+    def begin_measuring(self, trace: Path | None) -> None:
+        self.meter.begin(trace and trace.with_name(f"{trace.name}_rank_{self.rank}.json"))
+
+    def end_measuring(self) -> tuple[dict[str, float], float, float, float]:
+        return *self.meter.end(), self.peak_memory_mib()
 
     def peak_memory_mib(self) -> float:
         if self.device.type == "cuda":

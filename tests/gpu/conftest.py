@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.config.schema import ClusterConfig
+
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse-on-cpu", action="store_true", help="run tests/gpu on the CPU, to test the tests")
@@ -18,3 +21,24 @@ def device(request):
 def pytest_report_header():
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
     return f"torch {torch.__version__}, GPU: {gpu}"
+
+
+@pytest.fixture
+def report(device, capsys):
+    def show(line):
+        with capsys.disabled():
+            print(f"\n{torch.cuda.get_device_name() if device == 'cuda' else 'CPU rehearsal'}: {line}")
+
+    return show
+
+
+@pytest.fixture
+def cluster(device):
+    yield ClusterConfig(launcher="local", gpus_per_node=int(device == "cuda"))
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def group(cluster):
+    with local_workers(cluster) as workers:
+        yield workers

@@ -1,6 +1,5 @@
 """The FP8 operators on a real device: their bits, their CUDA graphs and their speed."""
 
-import time
 from collections import Counter
 
 import pytest
@@ -23,6 +22,7 @@ from tests.support.fp8_ops import (
     run_norm,
 )
 from tests.support.norms import SHAPES, STYLES, norm_inputs
+from tests.support.timing import microseconds
 
 FLAG = "NEMO_RL_LITE_FORCE_MEMSET"
 
@@ -32,29 +32,6 @@ def fp8_device(device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("FP8 products need compute capability 8.9")
     return device
-
-
-@pytest.fixture
-def report(device, capsys):
-    def show(line):
-        with capsys.disabled():
-            print(f"\n{torch.cuda.get_device_name() if device == 'cuda' else 'CPU rehearsal'}: {line}")
-
-    return show
-
-
-def microseconds(device, function):
-    """The best of five rounds, the first of which warms up. It includes the host's time where that is the limit."""
-    calls, wait = (50, torch.cuda.synchronize) if device == "cuda" else (1, torch.cpu.synchronize)
-    rounds = []
-    for _ in range(5):
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            function()
-        wait()
-        rounds.append(time.perf_counter() - start)
-    return min(rounds) / calls * 1e6
 
 
 def assert_near(got, want, tolerance):

@@ -5,9 +5,7 @@ import torch
 
 from nemo_rl_lite.algorithms.dpo import run_dpo
 from nemo_rl_lite.algorithms.grpo import run_grpo
-from nemo_rl_lite.cluster.group import local_workers
 from nemo_rl_lite.config.grpo import GRPOConfig
-from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from tests.support import user_functions
@@ -15,18 +13,6 @@ from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_g
 from tests.support.resuming import assert_same_run
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config, read_metrics
 from tests.support.tiny import random_pairs
-
-
-@pytest.fixture
-def cluster(device):
-    yield ClusterConfig(launcher="local", gpus_per_node=int(device == "cuda"))
-    torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
-def group(cluster):
-    with local_workers(cluster) as workers:
-        yield workers
 
 
 @pytest.mark.parametrize(("checkpointing", "compiled"), [(False, False), (True, False), (True, True)])

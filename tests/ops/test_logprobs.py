@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from nemo_rl_lite.ops import logprobs
+from nemo_rl_lite.ops.linear import wide_linear
 from nemo_rl_lite.ops.logprobs import LogitTransform, token_scores
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.ops.widened import widened_linear
 
 
 def leaves(dtype, *shapes):
@@ -61,9 +61,9 @@ def test_tempered_and_filtered_logprobs_match_transformers_warpers(monkeypatch, 
     assert scores.missed.any() == (sampling.top_p < 1 or sampling.top_k == 5)
 
 
-def test_widened_linear_is_fp64_rounded_once_and_keeps_only_bf16():
+def test_wide_linear_is_fp64_rounded_once_and_keeps_only_bf16():
     inputs, saved = leaves(torch.bfloat16, (2, 9, 64), (24, 64), (24,)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
-        result = widened_linear(*inputs)
+        result = wide_linear(*inputs)
     assert {result.dtype, *saved} == {torch.bfloat16}
     assert_matches_fp64(result, inputs, F.linear)

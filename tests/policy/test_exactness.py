@@ -7,8 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_lite.algorithms.dpo import run_dpo
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.ops import widened
-from nemo_rl_lite.policy import attention, patch, worker
+from nemo_rl_lite.policy import patch, worker
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config, read_metrics
 from tests.support.tiny import FAMILIES, random_pairs
 
@@ -48,8 +47,8 @@ class Products(TorchDispatchMode):
 def test_the_widened_and_the_native_bf16_paths_are_each_exact_and_agree(local_group, tiny_model, monkeypatch, family):
     losses = {}
     for widen in (True, False):
-        for module in (worker, attention):
-            monkeypatch.setattr(module, widened.needs_widening.__name__, lambda device, dtype, widen=widen: widen)
+        for module in (worker, patch):
+            monkeypatch.setattr(module, "needs_widening", lambda device, dtype, widen=widen: widen)
         policy = load_policy(local_group, tiny_model(family), "bfloat16-mixed")
         with Products() as products:
             losses[widen] = policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)["sft_loss"]

@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+from nemo_rl_lite.algorithms.dpo import run_dpo
 from nemo_rl_lite.algorithms.grpo import prepare_grpo
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH
 from nemo_rl_lite.cluster.policy import Policy
@@ -51,6 +52,10 @@ def assert_exact_first_step(policy):
     second = policy.run_batch(groups, DPO_LOSS, backward=False)
     assert second["ref_logprob_max_abs_diff"] > 0
     assert second["loss"] < first["loss"]
+
+
+def trained(config):
+    return run_dpo(config)
 
 
 def local_config(folder, output_dir, *, dpo=(), policy=(), data=(), **sections):

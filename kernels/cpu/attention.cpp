@@ -1,0 +1,166 @@
+// Causal attention over a pack's segments, in fp32. Tensors are contiguous (rows, heads, width).
+//
+// Scores are kept as [keys, PANEL queries], so a softmax runs down the columns and keys are read where they lie.
+// Every sum runs over the keys in order, so a row's result does not depend on how its context is cut into segments.
+#include "simd.h"
+
+namespace {
+constexpr long CHUNK = 16 * TILE_ROWS;  // keys whose scores stay in L1
+
+struct Segment {
+    long start, length, parent, position;  // parent is -1 for none; position is its first row's
+};
+struct Keys {
+    long row, count, position;
+};
+
+// PANEL of the (row, head) pairs of one segment that share a key head.
+struct Queries {
+    const Segment* segments;
+    long segment, first, heads, group, key_head;
+
+    long count() const { return std::min(PANEL, segments[segment].length * group - first); }
+    long position(long q) const { return segments[segment].position + (first + std::min(q, count() - 1)) / group; }
+    long index(long q) const {
+        return (segments[segment].start + (first + q) / group) * heads + key_head * group + (first + q) % group;
+    }
+
+    // The keys that any of them sees, in order.
+    std::vector<Keys> keys() const {
+        std::vector<Keys> chunks;
+        for (long s = segment; s >= 0; s = segments[s].parent) {
+            const long seen = std::min(segments[s].length, position(PANEL) + 1 - segments[s].position);
+            for (long k = (seen - 1) / CHUNK * CHUNK; k >= 0; k -= CHUNK)
+                chunks.push_back({segments[s].start + k, std::min(CHUNK, seen - k), segments[s].position + k});
+        }
+        return {chunks.rbegin(), chunks.rend()};
+    }
+
+    // Their rows of a tensor, times a factor, as rows[count, width] and as columns[width, PANEL].
+    void gather(const float* tensor, long width, float factor, float* rows, float* columns) const {
+        for (long q = 0; q < count(); q++) {
+            const float* from = tensor + index(q) * width;
+            for (long d = 0; d < width; d++) rows[q * width + d] = from[d] * factor;
+        }
+        pack_panels({rows, 1, width}, width, count(), columns);
+    }
+
+    // The reverse, from columns. `rows` is overwritten.
+    void scatter(const float* columns, long width, float* rows, float* tensor) const {
+        pack_panels({columns, 1, PANEL}, PANEL, width, rows);
+        for (long q = 0; q < count(); q++)
+            for (long d = 0; d < width; d += PANEL)
+                std::memcpy(tensor + index(q) * width + d, rows + (d + q) * PANEL, 4 * std::min(PANEL, width - d));
+    }
+
+    void score(Keys keys, Matrix k, long width, const float* columns, float* scores) const {
+        times_panel(keys.count, PANEL, width, k.from(keys.row, 0), columns, scores, PANEL, Output::replace);
+        for (long key = std::max(0L, position(0) + 1 - keys.position); key < keys.count; key++) {
+            const long earlier = (keys.position + key - segments[segment].position) * group - first;
+            std::fill_n(scores + key * PANEL, earlier, -INFINITY);
+        }
+    }
+};
+
+std::vector<Queries> all_queries(const Segment* segments, long count, long heads, long key_heads) {
+    std::vector<Queries> panels;
+    for (long head = 0; head < key_heads; head++)
+        for (long s = 0; s < count; s++)
+            for (long first = 0; first < segments[s].length * (heads / key_heads); first += PANEL)
+                panels.push_back({segments, s, first, heads, heads / key_heads, head});
+    return panels;
+}
+}  // namespace
+
+// Also gives each query's largest score, and 1 over its sum of exponentials, as statistics[rows, heads, 2].
+extern "C" void attention(long threads, const Segment* segments, long count, long heads, long key_heads, long width,
+                          float scale, const float* q, const float* k, const float* v, float* out, float* statistics) {
+    const std::vector<Queries> panels = all_queries(segments, count, heads, key_heads);
+    const long size = ceil_div(width, PANEL) * PANEL * PANEL;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (const Queries& queries : panels) {
+        const std::vector<Keys> chunks = queries.keys();
+        const Matrix keys{k + queries.key_head * width, key_heads * width, 1}, values{v + queries.key_head * width, keys.row, 1};
+        float *rows = scratch(3 * size + (queries.position(PANEL) + 1) * PANEL), *columns = rows + size;
+        float *sums = columns + size, *scores = sums + size;
+        queries.gather(q, width, scale, rows, columns);
+        Vec most[VECTORS], total[VECTORS] = {};
+        for (Vec& one : most) one = splat(-INFINITY);
+        for (const Keys& chunk : chunks) {
+            float* own = scores + chunk.position * PANEL;
+            queries.score(chunk, keys, width, columns, own);
+            for (long key = 0; key < chunk.count; key++)
+                for (long n = 0; n < VECTORS; n++) most[n] = larger(most[n], at(own + key * PANEL + n * LANES));
+        }
+        for (const Keys& chunk : chunks) {
+            float* own = scores + chunk.position * PANEL;
+            for (long key = 0; key < chunk.count; key++)
+                for (long n = 0; n < VECTORS; n++) {
+                    Vec& score = at(own + key * PANEL + n * LANES);
+                    total[n] += score = exp_of(score - most[n]);
+                }
+            times_panel(width, PANEL, chunk.count, values.from(chunk.row, 0).transposed(), own, sums, PANEL,
+                        chunk.position ? Output::resume : Output::replace);
+        }
+        for (Vec& one : total) one = 1.f / one;
+        for (long n = 0; n < width * VECTORS; n++) at(sums + n * LANES) *= total[n % VECTORS];
+        queries.scatter(sums, width, rows, out);
+        for (long n = 0; n < queries.count(); n++) {
+            statistics[2 * queries.index(n)] = most[n / LANES][n % LANES];
+            statistics[2 * queries.index(n) + 1] = total[n / LANES][n % LANES];
+        }
+    }
+}
+
+// dk and dv are zeroed [parts, rows, key_heads, width], for the caller to add up. A part takes every parts-th panel,
+// so that threads need no lock and the order of the sums is fixed.
+extern "C" void attention_backward(long threads, const Segment* segments, long count, long heads, long key_heads,
+                                   long width, float scale, const float* q, const float* k, const float* v,
+                                   const float* out, const float* statistics, const float* d_out, float* dq, float* dk,
+                                   float* dv, long parts, long part_size) {
+    const std::vector<Queries> panels = all_queries(segments, count, heads, key_heads);
+    const long size = ceil_div(width, PANEL) * PANEL * PANEL, per_head = panels.size() / key_heads, stride = key_heads * width;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (long task = 0; task < key_heads * parts; task++) {
+        const long head = task / parts, part = task % parts;
+        const Matrix keys{k + head * width, stride, 1}, values{v + head * width, stride, 1};
+        float *rows = scratch(6 * size + 2 * CHUNK * PANEL), *q_columns = rows + size, *q_panels = rows + 2 * size;
+        float *d_columns = rows + 3 * size, *d_panels = rows + 4 * size, *dq_columns = rows + 5 * size;
+        float *p = rows + 6 * size, *d_scores = p + CHUNK * PANEL;
+        for (long panel = part; panel < per_head; panel += parts) {
+            const Queries& queries = panels[head * per_head + panel];
+            const long used = queries.count();
+            queries.gather(q, width, scale, rows, q_columns);
+            pack_panels({rows, width, 1}, used, width, q_panels);
+            queries.gather(d_out, width, 1, rows, d_columns);
+            pack_panels({rows, width, 1}, used, width, d_panels);
+            queries.gather(out, width, 1, rows, dq_columns);
+            Vec most[VECTORS] = {}, inverse[VECTORS] = {}, mean[VECTORS] = {};  // mean is that of dp under p
+            for (long n = 0; n < width * VECTORS; n++)
+                mean[n % VECTORS] = fused(at(dq_columns + n * LANES), at(d_columns + n * LANES), mean[n % VECTORS]);
+            for (long n = 0; n < used; n++) {
+                most[n / LANES][n % LANES] = statistics[2 * queries.index(n)];
+                inverse[n / LANES][n % LANES] = statistics[2 * queries.index(n) + 1];
+            }
+            for (const Keys& chunk : queries.keys()) {
+                queries.score(chunk, keys, width, q_columns, p);
+                times_panel(chunk.count, PANEL, width, values.from(chunk.row, 0), d_columns, d_scores, PANEL, Output::replace);
+                for (long key = 0; key < chunk.count; key++)
+                    for (long n = 0; n < VECTORS; n++) {
+                        Vec &share = at(p + key * PANEL + n * LANES), &slope = at(d_scores + key * PANEL + n * LANES);
+                        share = exp_of(share - most[n]) * inverse[n];
+                        slope = share * (slope - mean[n]);
+                    }
+                times_panel(width, PANEL, chunk.count, keys.from(chunk.row, 0).transposed(), d_scores, dq_columns, PANEL,
+                            chunk.position ? Output::resume : Output::replace);
+                for (long d = 0; d < width; d += PANEL) {
+                    const long place = part * part_size + chunk.row * stride + head * width + d;
+                    times_panel(chunk.count, width - d, used, {p, PANEL, 1}, d_panels + d * used, dv + place, stride, Output::add);
+                    times_panel(chunk.count, width - d, used, {d_scores, PANEL, 1}, q_panels + d * used, dk + place, stride, Output::add);
+                }
+            }
+            for (long n = 0; n < width * PANEL; n++) dq_columns[n] *= scale;
+            queries.scatter(dq_columns, width, rows, dq);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+// RMSNorm on contiguous fp32 rows, with the bits of ../rms_norm.cu.
+#include "simd.h"
+
+namespace {
+constexpr long SUM_LANES = 2048, TILE = 32;
+
+template <class Term>
+float row_mean(long hidden, Term term) {
+    float first[SUM_LANES + 1], second[SUM_LANES / 2 + 1];
+    float *lanes = first, *halved = second;
+    long count = std::min(hidden, SUM_LANES);
+    for (long i = 0; i < count; i++) lanes[i] = term(i);
+    for (long start = SUM_LANES; start < hidden; start += SUM_LANES)
+        for (long i = 0; i < std::min(SUM_LANES, hidden - start); i++) lanes[i] += term(start + i);
+    for (; count > 1; std::swap(lanes, halved)) {
+        lanes[count] = 0;
+        count = (count + 1) / 2;
+#pragma omp simd
+        for (long i = 0; i < count; i++) halved[i] = lanes[2 * i] + lanes[2 * i + 1];
+    }
+    return (lanes[0] + 0.f) / hidden;
+}
+}  // namespace
+
+extern "C" void rms_norm(long threads, long rows, long hidden, const float* x, const float* scale, float eps, float* y,
+                         float* rstd) {
+#pragma omp parallel for num_threads(threads) if (rows > TILE)
+    for (long row = 0; row < rows; row++) {
+        const float* in = x + row * hidden;
+        const float factor = rstd[row] = 1.f / std::sqrt(row_mean(hidden, [&](long i) { return in[i] * in[i]; }) + eps);
+        for (long i = 0; i < hidden; i++) y[row * hidden + i] = in[i] * factor * scale[i];
+    }
+}
+
+// `sums` is zeroed [tiles, hidden]. Its first row ends as the weight's gradient.
+extern "C" void rms_norm_backward(long threads, long rows, long hidden, const float* dy, const float* x,
+                                  const float* scale, const float* rstd, float* dx, float* sums) {
+#pragma omp parallel for num_threads(threads) if (rows > TILE)
+    for (long first = 0; first < rows; first += TILE)
+        for (long row = first; row < std::min(rows, first + TILE); row++) {
+            const float *in = x + row * hidden, *slope = dy + row * hidden, factor = rstd[row];
+            const float mean = row_mean(hidden, [&](long i) { return slope[i] * scale[i] * (in[i] * factor); });
+#pragma omp simd
+            for (long i = 0; i < hidden; i++) {
+                sums[first / TILE * hidden + i] += slope[i] * (in[i] * factor);
+                dx[row * hidden + i] = (slope[i] * scale[i] - in[i] * factor * mean) * factor;
+            }
+        }
+    for (long step = 1; step < ceil_div(rows, TILE); step *= TILE)
+        for (long tile = 0; tile < ceil_div(rows, TILE); tile += step)
+            if (const long first = tile - tile % (step * TILE); first != tile)
+                for (long i = 0; i < hidden; i++) sums[first * hidden + i] += sums[tile * hidden + i];
+}
