@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup vllm-cpu dpo test lint bench gpu-check
+.PHONY: setup vllm-cpu dpo test lint docs bench gpu-check
 
 setup: $(READY)
 
@@ -19,13 +19,16 @@ dpo: $(READY)
 	$(BIN)/python examples/run_dpo.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python scripts/config_reference.py > docs/keys.md
 
 # TRL gets an environment of its own. See docs/performance.md.
 .venv/peer/.ready: constraints.txt scripts/setup.sh | $(READY)

@@ -2,5 +2,7 @@
 defaults:
   - base # the defaults of nemo_rl_lite/config/, and over them the file given with --config
   - _self_
+  - size: null
+  - size/grpo: null # size=NAME picks this too
   - recipe: null
   - precision: null

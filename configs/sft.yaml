@@ -2,4 +2,5 @@
 defaults:
   - base # the defaults of nemo_rl_lite/config/, and over them the file given with --config
   - _self_
+  - size: null
   - precision: null

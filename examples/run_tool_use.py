@@ -1,4 +1,4 @@
-"""GRPO over several turns: the model may ask a calculator before it answers. It takes run_grpo.py's overrides."""
+"""GRPO over several turns: the model may ask a calculator before it answers. Its arguments are overrides."""
 
 import json
 import random
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.cli import main
+import nemo_rl_lite as rl
 
 SHOWN = [
     ("system", "Use the calculator."),
@@ -18,6 +18,7 @@ SHOWN = [
 ]
 
 
+@rl.register_environment("calculator")
 def calculator(messages: list[dict[str, Any]], row: dict[str, Any]) -> str | None:
     """The environment. A reply that calls nothing is the final answer."""
     if call := re.search(r"calc\((\d{1,9}) ?\* ?(\d{1,9})\)", messages[-1]["content"]):
@@ -39,8 +40,8 @@ if __name__ == "__main__":
     settings = [
         "data.train.data_path=outputs/products.jsonl",
         "data.validation_fraction=0.2",
-        f"grpo.environment='{__file__}:calculator'",
+        "grpo.environment=calculator",
         "grpo.max_rollout_turns=2",
         "policy.generation.max_new_tokens=16",
     ]
-    sys.exit(main(["grpo", *settings, *sys.argv[1:]]))
+    rl.run(rl.load_config("grpo", *settings, *sys.argv[1:]))

@@ -1,1 +1,44 @@
-"""Post-training for language models. README.md lists the public surface; every module here is internal."""
+"""Post-training for language models. The names below are the public API (docs/api.md); every module is internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nemo_rl_lite.algorithms.api import Result, evaluate, run
+    from nemo_rl_lite.cli.compose import load_config
+    from nemo_rl_lite.errors import InputError, RunError
+    from nemo_rl_lite.losses.base import LossInput, LossOutput
+    from nemo_rl_lite.registry import register_environment, register_loss, register_reward
+    from nemo_rl_lite.tracking.report import write_report
+
+__all__ = [
+    "InputError",
+    "LossInput",
+    "LossOutput",
+    "Result",
+    "RunError",
+    "evaluate",
+    "load_config",
+    "register_environment",
+    "register_loss",
+    "register_reward",
+    "run",
+    "write_report",
+]
+_HOMES = {
+    "errors": ("InputError", "RunError"),
+    "registry": ("register_environment", "register_loss", "register_reward"),
+    "losses.base": ("LossInput", "LossOutput"),
+    "tracking.report": ("write_report",),
+    "algorithms.api": ("Result", "evaluate", "run"),
+    "cli.compose": ("load_config",),
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        """Imports a name when it is first used, so that `--help` does not wait for torch."""
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Everything that is printed. Users' text is never read as markup or as control codes."""
+"""Everything that is printed. Users' text is never read as markup or as control codes, and secrets are left out."""
 
 import re
 import sys
@@ -9,15 +9,21 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from nemo_rl_lite.redaction import redacted
+
 LINE_SECONDS = 20
 _STATUS = TextColumn("left  {task.description}", markup=False)
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def visible(text: str) -> str:
+    """With control characters spelt out. Line ends and tabs stay."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
 def _escaped(text: str) -> str:
-    text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-    return text.encode(_console.encoding, "backslashreplace").decode(_console.encoding)
+    return visible(redacted(text)).encode(_console.encoding, "backslashreplace").decode(_console.encoding)
 
 
 def say(text: str) -> None:

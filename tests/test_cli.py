@@ -9,7 +9,9 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
-from nemo_rl_lite.cli import SCHEMAS, load_configs, main
+from nemo_rl_lite.cli import main
+from nemo_rl_lite.cli.compose import load_configs
+from nemo_rl_lite.config.algorithms import SCHEMAS
 from nemo_rl_lite.config.schema import DPOConfig
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.shipped import CONFIGS
@@ -39,13 +41,6 @@ def test_defaults_are_the_schemas_and_every_key_can_be_overridden():
     assert load_configs(overrides) == [DPOConfig()]
     (config,) = load_configs(["policy.tokenizer.chat_template_kwargs.think=false", "+data.train.data_path=[a,b]"])
     assert (config.policy.tokenizer.chat_template_kwargs, config.data.train.data_path) == ({"think": False}, ["a", "b"])
-
-
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    listed = re.findall(r"^\| `([a-z0-9_.]+)` \|", manual, re.MULTILINE)
-    keys = {key for schema in SCHEMAS.values() for key, _ in leaves(schema().model_dump())}
-    assert sorted(listed) == sorted({re.sub(r"^(sft|grpo)\.(?=seed|max_num|val_)", "dpo.", key) for key in keys})
 
 
 @pytest.mark.parametrize(

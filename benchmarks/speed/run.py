@@ -107,9 +107,7 @@ def cost_of_ray(work: Workload, folder: Path) -> None:
     runs = {launcher: ours(work, folder / launcher, f"cluster.launcher={launcher}") for launcher in ("ray", "local")}
     for name, run in runs.items():
         outside = run.seconds - sum(phases(run).values())
-        print(
-            f"  {name:5} {run.seconds:.2f} s a step, {outside * 1e3:.0f} ms ({outside / run.seconds:.1%}) outside phases"
-        )
+        print(f"  {name:5} {run.seconds:.2f} s a step, {outside / run.seconds:.2%} of it outside the phases")
     print(f"  Ray's step is {runs['ray'].seconds / runs['local'].seconds:.3f} times the local one")
 
 

@@ -13,12 +13,6 @@ from nemo_rl_lite.ops.sampling import Sampling
 SEQUENCES = 64  # sampled again for the measurement, at most
 
 
-def error_threshold(config: GRPOConfig) -> float:
-    """For token_mult_prob_error. A trainer in float32 should see next to none, unless the sampler lags by design."""
-    strict = config.policy.precision == "float32" and not config.grpo.async_grpo.enabled
-    return config.grpo.logprob_error_threshold or (1.001 if strict else 1.05)
-
-
 @dataclass(frozen=True)
 class Split:
     """Shares of the mean absolute difference of a token's logprob."""

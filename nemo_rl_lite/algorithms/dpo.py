@@ -3,42 +3,49 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from nemo_rl_lite.algorithms.base import Algorithm, Metrics
+from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start
 from nemo_rl_lite.algorithms.job import Job, prepare_job
-from nemo_rl_lite.algorithms.loop import train
-from nemo_rl_lite.algorithms.reference import precompute_reference
+from nemo_rl_lite.algorithms.reference import other_reference, precompute_reference
 from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.cluster.policy import Policy, start_workers
 from nemo_rl_lite.config.schema import DPOConfig, DPOSection
 from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.losses.dpo import dpo_loss
+from nemo_rl_lite.losses.users import choose_loss
 from nemo_rl_lite.terminal import say
 
 
-def run_dpo(config: DPOConfig) -> Path:
-    """Trains, and returns the run's folder."""
-    dpo = config.dpo
-    reference = dpo.reference if dpo.needs_reference and dpo.reference != "precomputed" else None
+def prepare_dpo(config: DPOConfig, evaluates: bool = False) -> tuple[Job, Start]:
+    dpo, loss_fn = config.dpo, choose_loss(config, functools.partial(dpo_loss, config.dpo))
+    job = prepare_job(config, evaluates)
+    other = other_reference(job, dpo)
+    beside = dpo.reference if dpo.needs_reference and dpo.reference != "precomputed" and not other else None
 
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[DPO]:
         with start_workers(config.cluster, launch) as workers:
-            policy = Policy(workers, config.policy, reference, dpo.seed, job.sample)
-            yield DPO(precompute_reference(job, policy) if dpo.reference == "precomputed" else job, policy, dpo)
+            load = functools.partial(Policy, workers, reference=beside, seed=dpo.seed, sample=job.sample)
+            policy = load(config.policy.model_copy(update={"model_name": other or config.policy.model_name}))
+            if other or dpo.reference == "precomputed":
+                job = precompute_reference(job, policy, other or "the policy before its first update")
+            if other:
+                workers.call("unload")
+                policy = load(config.policy)
+            yield DPO(job, policy, loss_fn, dpo)
 
-    return train(prepare_job(config), start)
+    return job, start
 
 
 class DPO(Algorithm):
-    def __init__(self, job: Job, policy: Policy, config: DPOSection) -> None:
-        super().__init__(job, policy, functools.partial(dpo_loss, config))
+    def __init__(self, job: Job, policy: Policy, loss_fn: LossFunction, config: DPOSection) -> None:
+        super().__init__(job, policy, loss_fn)
         self.config = config
 
     def check(self, step: int, metrics: Metrics) -> None:
         """Until the first update the policy is the reference, so any difference is a fault in the numerics."""
-        if step > 1 or not self.config.needs_reference:
+        if step > 1 or not self.config.needs_reference or self.config.reference_model_name:
             return
         difference = metrics["train/ref_logprob_max_abs_diff"]
         if difference == 0:

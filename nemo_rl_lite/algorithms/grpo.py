@@ -2,20 +2,18 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.algorithms.base import Algorithm, Metrics, count_tokens, in_section
-from nemo_rl_lite.algorithms.diagnosis import error_threshold, explain, split_error
+from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start, count_tokens, in_section
+from nemo_rl_lite.algorithms.diagnosis import explain, split_error
 from nemo_rl_lite.algorithms.job import Job, prepare_job
-from nemo_rl_lite.algorithms.loop import train
 from nemo_rl_lite.algorithms.rollouts import Episode, Rollouts, as_group
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.cluster.group import Launch
@@ -25,9 +23,13 @@ from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.losses.advantages import group_advantages
+from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.losses.grpo import grpo_loss
+from nemo_rl_lite.losses.users import choose_loss
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.rewards.functions import load_function
+from nemo_rl_lite.redaction import redacted
+from nemo_rl_lite.registry import find_function
+from nemo_rl_lite.rewards.functions import Function
 from nemo_rl_lite.rewards.weighted import WeightedRewards
 from nemo_rl_lite.terminal import say
 
@@ -35,25 +37,24 @@ GREEDY = Sampling(temperature=0)
 CHECKED_ANSWERS = 32  # at start-up; parsing one takes milliseconds
 
 
-def run_grpo(config: GRPOConfig) -> Path:
-    """Trains, and returns the run's folder."""
-    return train(*prepare_grpo(config))
-
-
-def prepare_grpo(config: GRPOConfig) -> tuple[Job, Callable[[Job, Launch], AbstractContextManager["GRPO"]]]:
-    rewards, environment = WeightedRewards(config.grpo), None
+def prepare_grpo(config: GRPOConfig, evaluates: bool = False) -> tuple[Job, Start]:
+    rewards, environment, loss = WeightedRewards(config.grpo), None, config.loss_fn
     if text := config.grpo.environment:
-        environment = load_function("grpo.environment", text, ("messages", "row"), config.grpo.reward_timeout_seconds)
-    job = prepare_job(config)
+        found = find_function("environment", "grpo.environment", text)
+        environment = Function(f"grpo.environment: {text}", found, config.grpo.reward_timeout_seconds)
+    if config.grpo.async_grpo.enabled:
+        loss = loss.model_copy(update={"use_importance_sampling_correction": True})
+        say("Rollouts: one step ahead of training, with importance sampling to correct for that")
+    loss_fn, job = choose_loss(config, functools.partial(grpo_loss, loss)), prepare_job(config, evaluates)
     rewards.check_answers(job.dataset.train[:CHECKED_ANSWERS])
-    backend, has_kl = choose_backend(config), config.loss_fn.reference_policy_kl_penalty > 0
+    backend, has_kl = choose_backend(config), loss.reference_policy_kl_penalty > 0 and not evaluates
 
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[GRPO]:
         with start_workers_and_engines(config, backend, launch) as (workers, engines):
             policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed, job.sample)
             sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
-            yield GRPO(config, policy, Rollouts(job, config, sampler, rewards, environment))
+            yield GRPO(config, policy, loss_fn, Rollouts(job, config, sampler, rewards, environment))
 
     return job, start
 
@@ -102,14 +103,11 @@ def _samples(groups: list[list[Episode]], limit: int) -> list[dict[str, Any]]:
 class GRPO(Algorithm):
     """Between steps, the engines hold the policy's weights. Their version is the number of steps taken."""
 
-    def __init__(self, config: GRPOConfig, policy: Policy, rollouts: Rollouts) -> None:
+    def __init__(self, config: GRPOConfig, policy: Policy, loss_fn: LossFunction, rollouts: Rollouts) -> None:
+        super().__init__(rollouts.job, policy, loss_fn)
         self.config, self.rollouts, self.sampler = config, rollouts, rollouts.sampler
-        generation, loss = config.policy.generation, config.loss_fn
+        generation = config.policy.generation
         self.sampling = Sampling(generation.temperature, generation.top_p, generation.top_k)
-        if config.grpo.async_grpo.enabled:
-            loss = loss.model_copy(update={"use_importance_sampling_correction": True})
-            say("Rollouts: one step ahead of training, with importance sampling to correct for that")
-        super().__init__(rollouts.job, policy, functools.partial(grpo_loss, loss))
         self._ahead: Rollout | None = None
         self._prompts: list[Prompt] = []
         self._has_explained = False
@@ -175,7 +173,8 @@ class GRPO(Algorithm):
             "zero_variance_groups": fmean(not _varies(group) for group in episodes),
             "weight_version_lag": step - 1 - min(episode.weight_version for episode in everything),
         }
-        return Rollout(groups, metrics, _samples(episodes, config.num_logged_samples), time.perf_counter() - started)
+        samples = redacted(_samples(episodes, config.num_logged_samples))
+        return Rollout(groups, metrics, samples, time.perf_counter() - started)
 
     def _update(self, step: int, groups: list[Group], lr: float) -> Metrics:
         if not groups:
@@ -204,7 +203,7 @@ class GRPO(Algorithm):
             self._explain_gap(step, metrics)
 
     def _explain_gap(self, step: int, metrics: Metrics) -> None:
-        error, threshold = metrics.get("train/token_mult_prob_error", 1.0), error_threshold(self.config)
+        error, threshold = metrics.get("train/token_mult_prob_error", 1.0), self.config.logprob_error_limit
         if self._has_explained or not error > threshold:
             return
         self._has_explained, gap = True, metrics["train/refit_logprob_mean_abs_error"]

@@ -22,6 +22,7 @@ from nemo_rl_lite.policy.pretrained import load_model_config, position_limit, qu
 from nemo_rl_lite.rewards.builtin import COMPARING
 from nemo_rl_lite.terminal import say
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
+from nemo_rl_lite.tracking.tensorboard_run import check_tensorboard
 from nemo_rl_lite.tracking.wandb_run import check_wandb
 
 SAMPLE_ROWS = 32
@@ -35,6 +36,7 @@ class Job:
     encoder: ChatEncoder
     dataset: Dataset
     max_length: int  # policy.max_total_sequence_length, or the model's limit if that is lower
+    evaluates: bool  # it then validates once, and takes no step
 
     @property
     def steps_per_epoch(self) -> int:
@@ -43,7 +45,7 @@ class Job:
     @property
     def total_steps(self) -> int:
         in_epochs = self.steps_per_epoch * self.config.schedule.max_num_epochs
-        return min(in_epochs, self.config.schedule.max_num_steps or in_epochs)
+        return 0 if self.evaluates else min(in_epochs, self.config.schedule.max_num_steps or in_epochs)
 
     def indices(self, step: int) -> list[int]:
         config = self.config
@@ -72,7 +74,7 @@ class Job:
             yield tuple(keys)
 
 
-def load_data(config: RunConfig) -> tuple[ChatEncoder, Dataset, int]:
+def load_data(config: RunConfig, evaluates: bool = False) -> tuple[ChatEncoder, Dataset, int]:
     """Reads no weights. The last value is the most tokens that a sequence may have."""
     quiet_transformers()
     model_config = load_model_config(config.policy.model_name)
@@ -88,7 +90,7 @@ def load_data(config: RunConfig) -> tuple[ChatEncoder, Dataset, int]:
         last_turn_only=isinstance(config, SFTConfig) and config.sft.scored_turns == "last",
         needs_answers=isinstance(config, GRPOConfig) and not COMPARING.keys().isdisjoint(config.grpo.rewards),
     )
-    dataset = load_dataset(config.data, recipe, encoder, config.schedule.seed)
+    dataset = load_dataset(config.data, recipe, encoder, config.schedule.seed, evaluates)
     if dataset.largest_id >= (size := model_config.get_text_config().vocab_size):
         raise InputError(
             f"policy.tokenizer: gives the token id {dataset.largest_id}, but the model has only {size} tokens"
@@ -111,11 +113,18 @@ def _check_ranking(job: Job) -> None:
     say(f"Checkpoints: the best are those with the {best} {config.metric_name}")
 
 
-def prepare_job(config: RunConfig) -> Job:
+def prepare_job(config: RunConfig, evaluates: bool) -> Job:
     folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
     checkpoints = Path(config.checkpointing.checkpoint_dir or folder.path / "checkpoints").expanduser().absolute()
-    job = Job(config, folder, CheckpointStore(checkpoints, config.checkpointing), *load_data(config))
+    if not evaluates:
+        folder.check_usable()
+    job = Job(
+        config, folder, CheckpointStore(checkpoints, config.checkpointing), *load_data(config, evaluates), evaluates
+    )
+    if evaluates:
+        return job
     check_wandb(config.logger)
+    check_tensorboard(config.logger)
     _check_ranking(job)
     if (config.schedule.max_num_steps or 0) > job.total_steps:
         say(f"Steps: {job.total_steps}, since {config.algorithm}.max_num_epochs ends the run before max_num_steps")

@@ -3,9 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from pathlib import Path
 
 from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start, in_section
 from nemo_rl_lite.algorithms.job import Job
@@ -16,21 +14,20 @@ from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.errors import Interrupted, ReportedError, RunError, WorkerLost
 from nemo_rl_lite.policy.optimizer import learning_rate
 from nemo_rl_lite.terminal import progress, say
-from nemo_rl_lite.tracking.run_folder import write_model_card
-from nemo_rl_lite.tracking.wandb_run import wandb_run
+from nemo_rl_lite.tracking.model_card import write_model_card
+from nemo_rl_lite.tracking.run_folder import REPORT
+from nemo_rl_lite.tracking.trackers import Log, tracking
+from nemo_rl_lite.tracking.verdict import findings, verdict
 
 MAX_NON_FINITE_STEPS = 3  # in a row
 
-Log = Callable[[int, Metrics], None]
 
-
-def train(job: Job, start: Start) -> Path:
-    """Returns the run's folder."""
+def train(job: Job, start: Start) -> None:
     started, stop, limit = time.perf_counter(), StopRequest(), job.config.cluster.max_restarts
     with job.claim_folders() as folders:
         for restarts in itertools.count():
             if (beginning := find_beginning(job)).is_finished:
-                return job.folder.path
+                return
             try:
                 with start(job, Launch(folders, restarting=restarts > 0)) as algorithm:
                     _run(algorithm, beginning, stop)
@@ -45,7 +42,6 @@ def train(job: Job, start: Start) -> Path:
     _summarize(job, time.perf_counter() - started)
     if stop.number:  # or a sweep would go on
         raise Interrupted(stop.number, "The run had just finished")
-    return job.folder.path
 
 
 def _run(algorithm: Algorithm, beginning: Beginning, stop: StopRequest) -> None:
@@ -53,16 +49,8 @@ def _run(algorithm: Algorithm, beginning: Beginning, stop: StopRequest) -> None:
     if checkpoint := beginning.checkpoint:
         algorithm.policy.restore(checkpoint.tensor_files)
         algorithm.resume(checkpoint.step, checkpoint.state["algorithm"])
-    job.folder.begin(record, after_step=beginning.step)
-    job.checkpoints.tidy()
-    with wandb_run(
-        job.config.logger, job.folder.path, record["settings"], record["id"], job.folder.history()
-    ) as to_wandb:
-
-        def log(step: int, metrics: Metrics) -> None:
-            job.folder.log(step, metrics)
-            to_wandb(step, metrics)
-
+    with tracking(job.config, job.folder, record, beginning.step, job.total_steps) as log:
+        job.checkpoints.tidy()
         if not checkpoint and (metrics := _validate(algorithm, 0)):
             log(0, metrics)
             saver.check_metric(metrics)
@@ -139,4 +127,6 @@ def _summarize(job: Job, seconds: float) -> None:
         steps = [step for step, metrics in history.items() if _headline(metrics, section)]
         for step in dict.fromkeys(steps[:1] + steps[-1:]):
             say(f"  {section} at step {step}: {_headline(history[step], section)}")
-    say(f"  metrics: {folder / 'metrics.jsonl'}\n  model: {folder / 'model'}")
+    say(f"  numerics: {verdict(findings(job.config, history))[1]}")
+    for label, name in (("metrics", "metrics.jsonl"), ("report", REPORT), ("model", "model")):
+        say(f"  {label}: {folder / name}")

@@ -9,6 +9,7 @@ from nemo_rl_lite.checkpoint.store import FORMAT, Checkpoint, check_format
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.policy.pretrained import model_fingerprint
+from nemo_rl_lite.redaction import redacted
 from nemo_rl_lite.terminal import say
 
 _NO_EFFECT_ON_TRAINING = ("output_dir", "cluster.", "logger.", "checkpointing.")
@@ -62,7 +63,7 @@ def _check_same_run(earlier: dict[str, Any], now: dict[str, Any], where: str) ->
 def find_beginning(job: Job) -> Beginning:
     """It writes nothing."""
     folder, steps = job.folder.path, job.total_steps
-    settings = job.config.model_dump(mode="json") | {"output_dir": str(folder)}
+    settings = redacted(job.config.model_dump(mode="json") | {"output_dir": str(folder)})
     now = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "identity": _identity(job), "settings": settings}
     if earlier := job.folder.record():
         check_format(earlier, folder)

@@ -3,30 +3,29 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
-from nemo_rl_lite.algorithms.base import Algorithm, Metrics
+from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start
 from nemo_rl_lite.algorithms.job import Job, prepare_job
-from nemo_rl_lite.algorithms.loop import train
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.cluster.policy import Policy, start_workers
 from nemo_rl_lite.config.sft import SFTConfig
 from nemo_rl_lite.losses.sft import sft_loss
+from nemo_rl_lite.losses.users import choose_loss
 
 
-def run_sft(config: SFTConfig) -> Path:
-    """Trains, and returns the run's folder."""
+def prepare_sft(config: SFTConfig, evaluates: bool = False) -> tuple[Job, Start]:
+    loss_fn = choose_loss(config, sft_loss)
 
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[SFT]:
         with start_workers(config.cluster, launch) as workers:
-            yield SFT(job, Policy(workers, config.policy, None, config.sft.seed, job.sample), sft_loss)
+            yield SFT(job, Policy(workers, config.policy, None, config.sft.seed, job.sample), loss_fn)
 
-    return train(prepare_job(config), start)
+    return prepare_job(config, evaluates), start
 
 
 class SFT(Algorithm):
     def validate(self, step: int, rows: Sequence[Group]) -> Metrics:
         metrics = super().validate(step, rows)
-        return metrics | {"perplexity": math.exp(min(metrics["loss"], 700))}  # more would overflow
+        return metrics | {"perplexity": math.exp(min(metrics["cross_entropy"], 700))}  # more would overflow

@@ -1,19 +1,22 @@
 """Hydra composes a config from the defaults, a file and overrides, and the schema checks it."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_rl_lite.config.algorithms import SCHEMAS
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import DPOConfig, RunConfig
 from nemo_rl_lite.config.sft import SFTConfig
@@ -24,12 +27,12 @@ from nemo_rl_lite.shipped import CONFIGS
 from nemo_rl_lite.textfile import read_text
 from nemo_rl_lite.tracking.run_folder import timestamped_folder
 
-SCHEMAS: dict[str, type[RunConfig]] = {schema.algorithm: schema for schema in (DPOConfig, GRPOConfig, SFTConfig)}
+_DATA_KEYS = "train.data_path", "train.dataset_name", "validation.data_path", "validation.dataset_name"
 
 
 def _groups(schema: type[RunConfig]) -> dict[str, list[str]]:
     """The Hydra groups in configs/ that the algorithm has, with their options."""
-    names = ["precision", "recipe"] if schema is GRPOConfig else ["precision"]
+    names = ["precision", "size", "recipe"] if schema is GRPOConfig else ["precision", "size"]
     return {name: sorted(path.stem for path in (CONFIGS / name).glob("*.yaml")) for name in names}
 
 
@@ -70,8 +73,13 @@ def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -
 def _compose(name: str, overrides: list[str], **nodes: Any) -> DictConfig:
     for node_name, node in nodes.items():
         ConfigStore.instance().store(node_name, node)
-    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        config = compose(name, overrides)
+    callers = GlobalHydra.instance().hydra  # the program may be a Hydra application itself
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            config = compose(name, overrides)
+    finally:
+        GlobalHydra.instance().hydra = callers
     OmegaConf.set_struct(config, False)
     return config
 
@@ -121,9 +129,10 @@ def load_configs(
         for key, _, value in (text.partition("=") for text in run):
             if value not in (options := _groups(schema).get(key, [value])):
                 raise InputError(f"{key}={value}: should be one of {', '.join(options)}")
+        run += [text.replace("=", "/grpo=", 1) for text in run if text.startswith("size=") and schema is GRPOConfig]
         with _blaming("config"):
             composed = _compose(algorithm, run, base=base)
-            names_data = any(OmegaConf.select(composed, f"data.train.{key}") for key in ("data_path", "dataset_name"))
+            names_data = any(OmegaConf.select(composed, f"data.{key}") for key in _DATA_KEYS)
             if not names_data and (tuned := builtin_defaults(algorithm)):
                 composed = _compose(algorithm, run, base=OmegaConf.merge(defaults, tuned, own))
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -132,3 +141,23 @@ def load_configs(
         sweep = timestamped_folder("sweep")
         configs = [_in_own_folders(config, sweep, index) for index, config in enumerate(configs)]
     return configs
+
+
+_File = str | os.PathLike[str] | None
+
+
+@overload
+def load_config(algorithm: Literal["sft"], *overrides: str, file: _File = None) -> SFTConfig: ...
+@overload
+def load_config(algorithm: Literal["dpo"], *overrides: str, file: _File = None) -> DPOConfig: ...
+@overload
+def load_config(algorithm: Literal["grpo"], *overrides: str, file: _File = None) -> GRPOConfig: ...
+@overload
+def load_config(algorithm: str, *overrides: str, file: _File = None) -> RunConfig: ...
+def load_config(algorithm: str, *overrides: str, file: _File = None) -> RunConfig:
+    """The config that `nemo-rl-lite ALGORITHM --config FILE OVERRIDES` would run."""
+    if algorithm not in SCHEMAS:
+        raise InputError(f"the algorithm should be one of {', '.join(SCHEMAS)}, got {algorithm!r}")
+    if not all(isinstance(text, str) for text in overrides):
+        raise InputError('each override is an argument of its own, such as "dpo.max_num_steps=2"')
+    return load_configs(overrides, Path(file) if file else None, algorithm=algorithm)[0]

@@ -20,6 +20,9 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Workers on one machine need no network, and would otherwise look up its name and listen on it.
 SINGLE_NODE_ENV = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
+# For logger.verbose. Each library is otherwise kept quiet, unless the user has set its variable.
+LOG_LEVELS = {"TRANSFORMERS_VERBOSITY": "info", "VLLM_LOGGING_LEVEL": "INFO", "RAY_LOGGER_LEVEL": "info"}
+
 
 @dataclass(frozen=True)
 class Launch:

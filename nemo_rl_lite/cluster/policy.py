@@ -119,7 +119,7 @@ class Policy:
 
     @contextmanager
     def measuring(self, trace: Path | None) -> Iterator[dict[str, float]]:
-        """Yields the metrics of a step's speed, which are filled in at its end. A phase takes its slowest worker's time."""
+        """Yields a step's speed metrics, which are filled in at its end. A phase takes its slowest worker's time."""
         metrics: dict[str, float] = {}
         started, self._packing_seconds = time.perf_counter(), 0.0
         self._workers.call("begin_measuring", trace)

@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl_lite.cluster import on_node
-from nemo_rl_lite.cluster.group import SINGLE_NODE_ENV, Launch
+from nemo_rl_lite.cluster.group import LOG_LEVELS, SINGLE_NODE_ENV, Launch
 from nemo_rl_lite.cluster.placement import Placement, split_placement
 from nemo_rl_lite.cluster.ray_group import RayGroup
 from nemo_rl_lite.cluster.ray_nodes import plan_nodes, reserve_nodes
@@ -19,6 +19,7 @@ from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.generation.engine import Engine
 from nemo_rl_lite.generation.source import SourceWorker
+from nemo_rl_lite.registry import USERS_MODULES
 from nemo_rl_lite.terminal import say
 
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # torch's large CPU tensors are otherwise faulted in 4 KiB at a time
@@ -46,6 +47,7 @@ class _Reservation:
 
     def start(self, actor_class: type, node: int, gpus: int, threads: int, variables: dict[str, str]) -> Any:
         variables = {**variables, **_HUGE_PAGES, "OMP_NUM_THREADS": str(threads)}
+        variables |= {name: os.environ[name] for name in LOG_LEVELS if name in os.environ}
         variables |= SINGLE_NODE_ENV if self.whole.nodes == 1 else {}
         remote_class: Any = ray.remote(actor_class)
         options = remote_class.options(
@@ -80,6 +82,8 @@ def _reserve(whole: Placement, config: ClusterConfig, launch: Launch) -> Iterato
 
 def _start_policy(reservation: _Reservation, plan: Placement, where: str) -> RayGroup:
     say(f"Workers: {plan}, in {where}")
+    for module in USERS_MODULES:  # a loss travels as code, since the workers may not see its file
+        ray.cloudpickle.register_pickle_by_value(module)
     nodes = [rank // plan.workers_per_node for rank in range(plan.size)]
     actors = [reservation.start(_PolicyActor, node, int(plan.on_gpus), plan.threads, {}) for node in nodes]
     group = reservation.gather("policy", actors, plan)

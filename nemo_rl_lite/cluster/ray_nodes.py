@@ -21,6 +21,7 @@ from nemo_rl_lite.errors import InputError, RunError, WorkerLost, summarize
 from nemo_rl_lite.terminal import say
 
 PLACEMENT_SECONDS = 60
+NOTICE_SECONDS = 5
 
 
 def plan_nodes(config: ClusterConfig, launch: Launch) -> Placement:
@@ -73,6 +74,8 @@ def reserve_nodes(whole: Placement, config: ClusterConfig, launch: Launch) -> It
     group = placement_group([bundle] * whole.nodes, strategy="STRICT_SPREAD")
     try:
         seconds = max(PLACEMENT_SECONDS, int(config.node_wait_seconds) * launch.restarting)
+        if launch.restarting and not group.wait(NOTICE_SECONDS):  # a lost node may still have been listed as alive
+            say(f"Waiting up to {seconds} s for nodes: Ray has not granted {whole.nodes} x {bundle} yet")
         if not group.wait(seconds):
             free = {name: ray.available_resources().get(name, 0.0) for name in bundle}
             kind = RunError if launch.restarting else InputError

@@ -1,13 +1,14 @@
 """Joins a Ray cluster, or starts one inside this run that stays on loopback."""
 
 import functools
-import logging
 import os
+import secrets
 import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
@@ -22,7 +23,21 @@ _EMBEDDED_ENV = {
 }
 
 
+def _log_level() -> str:
+    return os.environ.get("RAY_LOGGER_LEVEL", "error")
+
+
+def _make_token() -> None:
+    """The one that Ray would make on first use, with a long notice."""
+    if not any(name.startswith("RAY_AUTH_") for name in os.environ):
+        with suppress(OSError):  # it exists, or Ray will say what is wrong
+            (folder := Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
+            with open(folder / "auth_token", "x", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.write(secrets.token_hex(32))
+
+
 def _start_embedded(ray: ModuleType) -> None:
+    _make_token()
     # A signal to the whole process group, as `timeout` sends, must leave the workers to save. They still end with us.
     apart = functools.partial(ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux")
     # Ray's API server asks cloud metadata addresses who it is, even with the dashboard and usage statistics off, and
@@ -32,7 +47,7 @@ def _start_embedded(ray: ModuleType) -> None:
         mock.patch("ray._private.node.Node.start_api_server"),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
     ):
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        ray.init("local", include_dashboard=False, logging_level=_log_level())
 
 
 def _join(ray: ModuleType, address: str) -> None:
@@ -40,7 +55,7 @@ def _join(ray: ModuleType, address: str) -> None:
         host, _, port = address.rpartition(":")
         if port.isdigit():  # Ray itself would retry a wrong address for many minutes
             socket.create_connection((host.rpartition("/")[2].strip("[]"), int(port)), CONNECT_SECONDS).close()
-        ray.init(address, logging_level=logging.ERROR)
+        ray.init(address, logging_level=_log_level())
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(f"cluster.address: cannot join Ray at {address!r}: {summarize(error)}") from None
 

@@ -13,9 +13,13 @@ OurField = Literal[
 
 class DataSource(Section):
     data_path: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    """A file, glob or list; see docs/data.md."""
     dataset_name: Name | None = None
+    """Instead, a hub dataset."""
     subset: Name | None = None
+    """Which of the hub dataset's configurations."""
     split: Name | None = None
+    """Of a hub or a saved dataset; null is `train` or `validation`."""
 
     @property
     def is_named(self) -> bool:
@@ -34,14 +38,23 @@ class DataConfig(Section):
     train: DataSource = DataSource()
     validation: DataSource = DataSource()
     validation_fraction: Fraction = 0.0
+    """Instead, hold out this share of the training prompts."""
     columns: dict[OurField, Name | None] = {}
+    """Maps our fields to the file's columns."""
     encoding: Name | None = None
+    """That of text files with no byte-order mark; null is UTF-8."""
     system_prompt: str | None = None
+    """For rows that have none."""
     shuffle: bool = True
+    """A new order each epoch; false keeps the file's."""
     on_bad_row: Literal["error", "skip"] = "error"
+    """`error` or `skip`."""
     on_long_row: Literal["drop", "truncate", "error"] = "drop"
+    """`drop`, `truncate` or `error`."""
     num_workers: Count | None = None
+    """Processes that tokenize; null is one a core, up to 16."""
     cache_dir: Name | None = None
+    """Where tokenized rows are kept; null is `nemo-rl-lite/data` in `$XDG_CACHE_HOME` or `~/.cache`."""
 
     @field_validator("encoding")
     @classmethod

@@ -12,25 +12,42 @@ Share = Annotated[Positive, Field(le=1)]
 
 class AsyncConfig(Section):
     enabled: bool = False
+    """Sample one step ahead of training."""
 
 
 class GRPOSection(ScheduleConfig):
     num_prompts_per_step: Count = 8
+    """Rows a step."""
     num_generations_per_prompt: Annotated[Count, Field(ge=2)] = 8
+    """Completions of each."""
     updates_per_rollout: Count = 1
+    """Updates on each step's completions."""
     normalize_rewards: bool = True
+    """Divide advantages by the group's standard deviation."""
     use_leave_one_out_baseline: bool = True
+    """Compare a reward with the others' mean, not the whole group's."""
     use_dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal."""
     dynamic_sampling_max_gen_batches: Count = 10
+    """Most batches to sample for one step."""
     overlong_filtering: bool = False
+    """Do not train on completions that were cut off."""
     rewards: Annotated[list[Name], Field(min_length=1)] = ["math"]
+    """A list of `math`, `exact_match`, `format`, registered names and `file.py:function`."""
     reward_weights: list[Number] | None = None
+    """One for each; null is all 1."""
     reward_timeout_seconds: Positive = 30.0
+    """For one call of a reward or the environment."""
     format_pattern: Name = r"\s*<think>.+?</think>\s*<answer>.+?</answer>\s*"
+    """The `format` reward's regular expression, in which a dot matches a line end."""
     environment: Name | None = None
+    """A registered name or `file.py:function` that answers the model's replies."""
     max_rollout_turns: Count = 1
+    """Most replies in an episode."""
     num_logged_samples: CountOrZero = 8
+    """Completions of each step in `samples.jsonl`."""
     logprob_error_threshold: Annotated[Number, Field(ge=1)] | None = None
+    """The `token_mult_prob_error` that brings the warning; null is 1.001 or 1.05."""
     async_grpo: AsyncConfig = AsyncConfig()
 
     @model_validator(mode="after")
@@ -44,22 +61,33 @@ class GRPOSection(ScheduleConfig):
 
 class LossConfig(Section):
     reference_policy_kl_penalty: NonNegative = 0.01
+    """Weight of the KL term; 0 needs no reference."""
     ratio_clip_min: Fraction = 0.2
+    """The ratio is clipped at 1 minus this."""
     ratio_clip_max: NonNegative = 0.2
+    """The ratio is clipped at 1 plus this."""
     token_level_loss: bool = True
+    """Average over tokens; false averages each completion first."""
     fixed_length_normalizer: Count | None = None
+    """Instead, count each completion as this many tokens."""
     sequence_level_importance_ratios: bool = False
+    """One ratio for each completion."""
     use_importance_sampling_correction: bool | None = None
+    """Weigh tokens by the trainer's probability over the sampler's; null is only when asynchronous."""
     truncated_importance_sampling_ratio: Positive | None = 2.0
+    """The cap on that weight; null is none."""
 
 
 class GenerationResources(Section):
     num_nodes: Count | None = None
+    """Otherwise, how many of the nodes are theirs; null is a part of each."""
     gpus_per_node: Count | None = None
+    """And how many GPUs on each."""
 
 
 class ColocationConfig(Section):
     enabled: bool = True
+    """The engines share the policy's GPUs."""
     resources: GenerationResources = GenerationResources()
 
     @model_validator(mode="after")
@@ -71,21 +99,34 @@ class ColocationConfig(Section):
 
 class VllmConfig(Section):
     precision: Literal["float32", "bfloat16"] | None = None
+    """The sampler's dtype, `float32` or `bfloat16`; null follows the policy."""
     tensor_parallel_size: Count = 1
+    """GPUs, or CPU processes, for one replica."""
     gpu_memory_utilization: Share = 0.5
+    """The share of a GPU that vLLM takes."""
     enable_prefix_caching: bool = True
+    """Let vLLM compute a shared prompt once."""
     cpu_kv_cache_mib: Count = 2048
+    """vLLM's KV cache on a CPU."""
 
 
 class GenerationConfig(Section):
     backend: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto`, `vllm` or `transformers`."""
     temperature: Annotated[Number, Field(ge=0.01)] = 1.0  # vLLM raises any lower one to this
+    """At least 0.01."""
     top_p: Share = 1.0
+    """1 keeps every token."""
     top_k: Count | None = None
+    """Null keeps every token."""
     max_new_tokens: Count = 256
+    """Most tokens in one reply."""
     stop_strings: list[Name] | None = None
+    """A list of texts that end a reply."""
     cpu_replicas: Count = 1
+    """Engines on each node when there are no GPUs."""
     refit_bucket_mib: Positive = 64.0
+    """Weights sent at a time."""
     colocated: ColocationConfig = ColocationConfig()
     vllm_cfg: VllmConfig = VllmConfig()
 
@@ -106,6 +147,12 @@ class GRPOConfig(RunConfig):
     @property
     def rows_per_step(self) -> int:
         return self.grpo.num_prompts_per_step
+
+    @property
+    def logprob_error_limit(self) -> float:
+        """For token_mult_prob_error. A trainer in float32 should see next to none, unless the sampler lags."""
+        strict = self.policy.precision == "float32" and not self.grpo.async_grpo.enabled
+        return self.grpo.logprob_error_threshold or (1.001 if strict else 1.05)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""The keys that all algorithms have, and DPO's, each with its one default. docs/configuration.md explains them."""
+"""The keys that all algorithms have, and DPO's, each with its one default. docs/keys.md is made from the docstrings."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,23 +14,42 @@ class ScheduleConfig(Section):
     """What every algorithm's own section has."""
 
     seed: CountOrZero = 42
+    """The seed of the shuffle, the validation split and sampling."""
     max_num_steps: Count | None = None
+    """The run ends at this step or with its last epoch, whichever is first; null is no limit."""
     max_num_epochs: Count = 1
+    """Passes over the data."""
     val_period: CountOrZero = 10
+    """Steps between validations, or 0 for none; the last step is always validated."""
     val_at_start: bool = True
+    """Validate before training, as step 0."""
+    loss: Name | None = None
+    """A loss of your own, as a registered name or `file.py:function`; see docs/api.md."""
 
 
 class DPOSection(ScheduleConfig):
     reference_policy_kl_penalty: Positive = 0.1
+    """Beta, in the loss of docs/dpo.md."""
     loss_type: Literal["sigmoid", "hinge", "ipo", "simpo", "orpo"] = "sigmoid"
+    """`sigmoid`, `hinge`, `ipo`, `simpo` or `orpo`."""
     label_smoothing: Annotated[Fraction, Field(lt=0.5)] = 0.0
+    """The chance that a pair is the wrong way round, for `sigmoid` and `simpo`."""
     simpo_gamma: NonNegative = 0.5
+    """SimPO's margin."""
     preference_loss_weight: NonNegative = 1.0
+    """Weight of the preference term."""
     sft_loss_weight: NonNegative | None = None
+    """Weight of the chosen reply's negative logprob; null is 1 for `orpo` and otherwise 0."""
     preference_average_log_probs: bool = False
+    """Average over a reply's tokens instead of summing, in the preference term."""
     sft_average_log_probs: bool = False
+    """Likewise in the SFT term."""
     reference: Literal["resident", "offloaded", "precomputed"] = "resident"
+    """Where the reference lives: `resident`, `offloaded` or `precomputed`."""
+    reference_model_name: Name | None = None
+    """A reference other than `policy.model_name`, with the same tokenizer; see docs/dpo.md."""
     require_exact_reference: bool = True
+    """Stop if step 1's check of docs/numerics.md fails; false only warns."""
 
     @property
     def needs_reference(self) -> bool:
@@ -40,6 +59,8 @@ class DPOSection(ScheduleConfig):
     def _settings_suit_the_loss(self) -> Self:
         if self.label_smoothing and self.loss_type not in ("sigmoid", "simpo"):
             raise ValueError(f"label_smoothing is for the losses sigmoid and simpo, not {self.loss_type}")
+        if self.reference_model_name and (not self.needs_reference or self.reference == "offloaded"):
+            raise ValueError("reference_model_name is for a loss with a reference, which it always precomputes")
         if self.reference != "resident" and not self.needs_reference:
             raise ValueError(f"{self.loss_type} has no reference, so none can be {self.reference}")
         return self
@@ -47,15 +68,22 @@ class DPOSection(ScheduleConfig):
 
 class TokenizerConfig(Section):
     name: Name | None = None
+    """A hub id or a folder; null is the model's."""
     chat_template: Name | None = None
+    """Jinja text, a file of it, `plain` or `passthrough`; null is the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the template."""
 
 
 class AdamWConfig(Section):
     lr: NonNegative = 5e-6
+    """AdamW's peak learning rate."""
     weight_decay: NonNegative = 0.0
+    """Applied to every parameter."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's two decay rates."""
     eps: Positive = 1e-8
+    """AdamW's epsilon."""
 
 
 class OptimizerConfig(Section):
@@ -64,44 +92,67 @@ class OptimizerConfig(Section):
 
 class SchedulerConfig(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
+    """After warm-up: `constant`, or a `linear` or `cosine` fall that would reach 0 one step after the last."""
     warmup_steps: CountOrZero = 0
+    """Step k of these runs at k / warmup_steps of the peak."""
 
 
 class PackingConfig(Section):
     train_mb_tokens: Count = 2048
+    """Tokens in one pack; lower it to save memory. A longer pair or sequence gets a pack to itself."""
 
 
 class LoraConfig(Section):
     enabled: bool = False
+    """Train LoRA adapters, and nothing else; see docs/models.md."""
     dim: Count = 8
+    """Their rank."""
     alpha: Count = 32
+    """Their product is scaled by alpha / dim."""
     target_modules: list[Name] | None = None
+    """Endings of names, such as `[q_proj,v_proj]`; null is every linear module in the layers."""
 
 
 class DTensorConfig(Section):
     tensor_parallel_size: Count = 1
+    """Workers that split each layer's weights. See docs/parallelism.md."""
     context_parallel_size: Count = 1
+    """Workers that split each pack's rows."""
     cpu_offload: bool = False
+    """Keep weights, gradients and the optimizer in host memory."""
     activation_checkpointing: bool = False
+    """Recompute each layer in backward, to save memory."""
     lora_cfg: LoraConfig = LoraConfig()
 
 
 class Fp8Config(Section):
     enabled: bool = False
+    """Compute the layers' linears in FP8; see docs/fp8.md."""
     amax_history_len: Count = 16
+    """Updates whose amaxes decide a scale."""
     tp_only_amax_red: bool = False
+    """Reduce amax over tensor- and context-parallel ranks only, and not over all."""
 
 
 class PolicyConfig(Section):
     model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id or a folder."""
     precision: Precision = "bfloat16-mixed"
+    """`float32`, `bfloat16-mixed` or `bfloat16`; see docs/precision.md."""
     grad_reduce_dtype: Literal["float32", "bfloat16"] = "float32"
+    """`float32`, or `bfloat16` to halve the layers' gradient traffic."""
     compile: bool = False
+    """`torch.compile` each layer; on a CPU this needs a C++ compiler."""
     deterministic: bool = False
+    """Use torch's deterministic algorithms, which a GPU needs for a run to repeat."""
     train_global_batch_size: Count = 8
+    """Rows a step, over all workers; in GRPO, null or the rollout's size."""
     train_micro_batch_size: Count | None = None
+    """An optional cap on rows in one pack."""
     max_total_sequence_length: Count = 2048
+    """Most tokens in a prompt and one reply; lowered, aloud, for a model with fewer positions."""
     max_grad_norm: Positive | None = 1.0
+    """Clip to this norm; null does not clip."""
     sequence_packing: PackingConfig = PackingConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -112,11 +163,17 @@ class PolicyConfig(Section):
 
 class CheckpointingConfig(Section):
     enabled: bool = True
+    """Save resumable state. See docs/checkpoints.md."""
     checkpoint_dir: Name | None = None
+    """Null is `checkpoints` in `output_dir`."""
     save_period: Count = 50
+    """Steps between checkpoints; the last step is saved too."""
     keep_top_k: Count | None = 2
+    """How many of the best to keep beside the latest; null keeps all."""
     metric_name: Name | None = None
+    """What ranks them, such as `validation/loss`; null ranks the newer higher."""
     higher_is_better: bool | None = None
+    """Null is true unless the name ends in `loss`, `perplexity` or `error`."""
 
     @property
     def prefers_higher(self) -> bool:
@@ -126,25 +183,42 @@ class CheckpointingConfig(Section):
 
 class WandbConfig(Section):
     project: Name = "nemo-rl-lite"
+    """The wandb project."""
     name: Name | None = None
+    """The run's name; null is the folder's."""
     mode: Literal["online", "offline", "disabled"] | None = None
+    """`online`, `offline` or `disabled`; null is wandb's own setting."""
 
 
 class LoggerConfig(Section):
     wandb_enabled: bool = True
+    """Log to wandb."""
     wandb: WandbConfig = WandbConfig()
+    tensorboard_enabled: bool = False
+    """Also write TensorBoard's files, which needs it installed."""
+    verbose: bool = False
+    """Show the logs of Ray, vLLM and transformers."""
     profile_step: Count | None = None
+    """A step of which each policy worker writes a profiler's trace; see docs/performance.md."""
 
 
 class ClusterConfig(Section):
     launcher: Literal["ray", "local"] = "ray"
+    """`ray`, or `local` for one worker in this process. See docs/clusters.md."""
     address: Name | None = None
+    """A Ray cluster to join; null is `RAY_ADDRESS`, or else an embedded Ray."""
     num_nodes: Count = 1
+    """Nodes to use."""
     gpus_per_node: CountOrZero | None = None
+    """One worker each; null is all that are found, and 0 trains on CPUs."""
     cpu_workers_per_node: Count = 1
+    """Workers on each node when there are no GPUs."""
     max_restarts: CountOrZero = 3
+    """How often in all a run may replace lost workers."""
     worker_timeout_seconds: Positive = 3600.0
+    """A worker whose call takes longer counts as hung."""
     node_wait_seconds: NonNegative = 900.0
+    """How long a restart waits for missing nodes."""
 
     @model_validator(mode="after")
     def _local_is_one_worker(self) -> Self:
@@ -160,6 +234,7 @@ class RunConfig(Section):
     algorithm: ClassVar[str]
 
     output_dir: Name | None = None
+    """Where the run writes; null is a new timestamped folder under `outputs/`."""
     policy: PolicyConfig = PolicyConfig()
     data: DataConfig = DataConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()

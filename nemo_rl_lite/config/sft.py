@@ -7,6 +7,7 @@ from nemo_rl_lite.config.schema import PolicyConfig, Precision, RunConfig, Sched
 
 class SFTSection(ScheduleConfig):
     scored_turns: Literal["all", "last"] = "all"
+    """`all` of the assistant's turns, or the `last`."""
 
 
 class SFTPolicyConfig(PolicyConfig):

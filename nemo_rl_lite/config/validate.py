@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from nemo_rl_lite.config.elsewhere import advice
 from nemo_rl_lite.errors import InputError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -35,8 +36,12 @@ def _describe(error: ErrorDetails, known: list[str]) -> tuple[str, str]:
     path = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         key, _ = next(leaves(error["input"], path))
+        if found := advice(key):
+            return found.partition(";")[2], found  # one line for all keys that have the same advice
         return key, f"unknown key {key}; the nearest is {_nearest(key, known)}"
     if error["type"] == "model_type":
+        if isinstance(error["input"], list) and (found := advice(path)):
+            return path, found
         example = next(key for key in known if key.startswith(path))
         return path, f"{path} is a section, not a value; it holds keys such as {example}"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")

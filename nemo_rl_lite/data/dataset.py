@@ -72,12 +72,19 @@ def _hold_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
     return Dataset(dataset.train[~held], dataset.train[held], dataset.largest_id, fingerprint)
 
 
-def load_dataset(config: DataConfig, recipe: Recipe, encoder: ChatEncoder, seed: int) -> Dataset:
+def load_dataset(
+    config: DataConfig, recipe: Recipe, encoder: ChatEncoder, seed: int, evaluates: bool = False
+) -> Dataset:
     """`recipe` needs only the algorithm's own settings; those of `config` are added to it."""
     shared = config.model_dump(include={"columns", "encoding", "system_prompt", "on_bad_row", "on_long_row"})
     recorder = train_recorder = validation_recorder = Recorder(replace(recipe, **shared), encoder)
-    train = find_sources("data.train", config.train, config.encoding)
     validation = find_sources("data.validation", config.validation, config.encoding)
+    if evaluates and validation:  # the training data is not even read
+        dataset = _load_split("validation", validation, recorder, config)
+        return replace(dataset, validation=dataset.train)
+    train = find_sources("data.train", config.train, config.encoding)
+    if evaluates and train and not config.validation_fraction:
+        raise InputError("eval scores the validation data; name it with data.validation.data_path, not data.train")
     if not train:
         train_rows, validation_rows = builtin_rows(recipe.algorithm)
         say("Data: the built-in set, since no training data is named")

@@ -64,7 +64,7 @@ class VllmEngine:
         except Exception as error:  # it refuses a model, a size or a machine with errors of many kinds
             reason = error.errors()[0]["msg"] if hasattr(error, "errors") else summarize(error)
             raise InputError(
-                f"vLLM cannot start: {reason}. VLLM_LOGGING_LEVEL=INFO shows its log, "
+                f"vLLM cannot start: {reason}. logger.verbose=true shows its log, "
                 "and policy.generation.backend=transformers does without it"
             ) from None
 

@@ -1,7 +1,7 @@
 """What a loss is: a pure function of one pack's scores and the whole batch's size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -23,8 +23,8 @@ class LossOutput:
     """This pack's share. Shares are added over packs and ranks, so no result depends on how the batch was split."""
 
     loss: Tensor
-    sums: dict[str, Tensor]
-    maxima: dict[str, Tensor]  # combined by maximum instead
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    maxima: dict[str, Tensor] = field(default_factory=dict)  # combined by maximum instead
 
 
 LossFunction = Callable[[LossInput], LossOutput]

@@ -5,5 +5,5 @@ from nemo_rl_lite.losses.base import LossInput, LossOutput
 
 def sft_loss(batch: LossInput) -> LossOutput:
     logprobs = batch.scores.logprobs
-    count = logprobs.new_full((), len(logprobs))
-    return LossOutput(loss=-logprobs.sum() / batch.totals.tokens, sums={"num_scored_tokens": count}, maxima={})
+    loss, count = -logprobs.sum() / batch.totals.tokens, logprobs.new_full((), len(logprobs))
+    return LossOutput(loss, sums={"cross_entropy": loss, "num_scored_tokens": count})

@@ -1,4 +1,4 @@
-"""SwiGLU and RoPE, each as one pass through memory where our CPU kernels serve, and otherwise as transformers has them."""
+"""SwiGLU and RoPE, each as one pass through memory where our CPU kernels serve."""
 
 from typing import Any
 

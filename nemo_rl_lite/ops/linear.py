@@ -34,7 +34,7 @@ def product(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
 
 
 def remade_in_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """For a cheap function that keeps its inputs anyway: a `wide_linear` of its result keeps those, and not the result."""
+    """For a cheap function that keeps its inputs anyway: a `wide_linear` of its result keeps those instead."""
     result: Any = function(*inputs)
     if not torch.compiler.is_compiling() and result.requires_grad and result.is_cpu:
         result.origin = function, inputs, result._version

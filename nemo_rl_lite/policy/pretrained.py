@@ -13,7 +13,8 @@ from nemo_rl_lite.errors import InputError, summarize
 
 
 def quiet_transformers() -> None:
-    transformers.logging.set_verbosity_error()
+    levels = transformers.logging.log_levels
+    transformers.logging.set_verbosity(levels.get(os.environ.get("TRANSFORMERS_VERBOSITY"), levels["error"]))
     transformers.logging.disable_progress_bar()
 
 
@@ -37,17 +38,17 @@ def model_fingerprint(name: str) -> str:
     return digest.hexdigest()
 
 
-def load_model_config(name: str) -> PreTrainedConfig:
+def load_model_config(name: str, key: str = "policy.model_name") -> PreTrainedConfig:
     """Refuses what can be refused without reading any weights."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
         problem = "holds no model that transformers knows" if Path(name).is_dir() else "is no folder or readable hub id"
-        raise InputError(f"policy.model_name: {name!r} {problem}: {summarize(error)}") from None
+        raise InputError(f"{key}: {name!r} {problem}: {summarize(error)}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise InputError(f"policy.model_name: {name!r} is a {config.model_type} model, not a causal language model")
+        raise InputError(f"{key}: {name!r} is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"policy.model_name: {name!r} is quantized; training needs unquantized weights")
+        raise InputError(f"{key}: {name!r} is quantized; training needs unquantized weights")
     return config
 
 
@@ -65,9 +66,9 @@ def load_model(name: str) -> PreTrainedModel:
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
-        raise InputError(f"policy.model_name: the weights of {name!r} cannot be loaded: {summarize(error)}") from None
+        raise InputError(f"the weights of {name!r} cannot be loaded: {summarize(error)}") from None
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"policy.model_name: {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+        raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
 
 

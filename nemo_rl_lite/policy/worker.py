@@ -1,6 +1,7 @@
 """One rank of the policy. It knows no algorithm: the driver sends it packs and a loss function."""
 
 import functools
+import gc
 import logging
 import math
 import os
@@ -127,6 +128,11 @@ class PolicyWorker:
         if self.device.type == "cpu":
             keep_freed_memory()  # only now, so that what loading needed has been given back
         return LoadReport(self.policy.shares_prompts, observed, notes)
+
+    def unload(self) -> None:
+        """Makes room for another model."""
+        del self.policy, self.reference, self.adapters, self.optimizer, self.fp8
+        gc.collect()
 
     def new_scorer(self, config: PolicyConfig, dtypes: Dtypes, offloaded: bool) -> tuple[Scorer, Adapters | None]:
         """Sharded, with weights that are yet to be set."""

@@ -1,21 +1,18 @@
-"""Loads users' functions from their files, and calls them under a time limit."""
+"""Calls rewards and environments under a time limit."""
 
 import asyncio
 import functools
-import importlib.util
 import inspect
 import signal
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 from nemo_rl_lite.errors import InputError, RunError
+from nemo_rl_lite.registry import describe_failure
 
 MAX_CONCURRENT = 64  # calls of an async function
 TIMED_OUT = object()
@@ -43,11 +40,6 @@ def _call_within(seconds: float, function: Callable[..., Any], arguments: Sequen
         signal.signal(signal.SIGALRM, previous)
 
 
-def _describe(error: BaseException, file: str | None) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}{f' at line {lines[-1]}' if lines else ''}: {error}"
-
-
 @functools.cache
 def _event_loop() -> asyncio.Runner:
     """One for all calls, since a client that a function keeps is bound to the loop that it first ran in."""
@@ -59,7 +51,6 @@ class Function:
     label: str  # such as "the reward checks.py:is_short"
     function: Callable[..., Any]
     seconds: float
-    file: str | None = None
 
     def __post_init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -97,38 +88,4 @@ class Function:
         try:
             yield
         except (Exception, SystemExit) as error:
-            raise RunError(f"{self.label} failed on {place}: {_describe(error, self.file)}") from error
-
-
-@functools.cache
-def _import_file(path: Path, modified: int) -> ModuleType:
-    """Once, however many functions it supplies. It may import the files beside it."""
-    spec = importlib.util.spec_from_file_location(f"_users_{path.stem}_{abs(hash(path))}", path)
-    assert spec
-    assert spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
-    return module
-
-
-def load_function(key: str, text: str, parameters: Sequence[str], seconds: float) -> Function:
-    """`text` is the config's "file.py:function"."""
-    file, _, name = text.rpartition(":")
-    if not file.endswith(".py"):
-        raise InputError(f"{key}: expected file.py:function, got {text!r}")
-    if not (path := Path(file).expanduser().absolute()).is_file():
-        raise InputError(f"{key}: no such file: {file} (looked from {Path.cwd()})")
-    try:
-        module = _import_file(path, path.stat().st_mtime_ns)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{key}: {file} cannot be imported: {_describe(error, str(path))}") from None
-    if not callable(function := getattr(module, name, None)):
-        defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise InputError(f"{key}: {file} has no function {name!r}; it has {', '.join(defined) or 'none'}")
-    try:
-        inspect.signature(function).bind(*parameters)
-    except TypeError:
-        raise InputError(f"{key}: {text} should take ({', '.join(parameters)})") from None
-    return Function(f"{key}: {text}", function, seconds, str(path))
+            raise RunError(f"{self.label} failed on {place}: {describe_failure(error, self.function)}") from error

@@ -12,8 +12,9 @@ from nemo_rl_lite.config.grpo import GRPOSection
 from nemo_rl_lite.data.messages import Message
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.errors import InputError, RunError
+from nemo_rl_lite.registry import REGISTERED, find_function
 from nemo_rl_lite.rewards import builtin
-from nemo_rl_lite.rewards.functions import TIMED_OUT, Function, load_function
+from nemo_rl_lite.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.terminal import say
 
 
@@ -45,17 +46,12 @@ def _as_float(value: Any, function: Function, place: str) -> float:
 class WeightedRewards:
     def __init__(self, config: GRPOSection) -> None:
         self._functions: dict[str, Function] = {}
-        seconds, known = (
-            config.reward_timeout_seconds,
-            builtin.COMPARING | {"format": _format_reward(config.format_pattern)},
-        )
+        known = builtin.COMPARING | {"format": _format_reward(config.format_pattern)}
         for text in config.rewards:
-            if ":" in text:
-                function = load_function("grpo.rewards", text, ("prompt", "completion", "row"), seconds)
-            elif text in known:
-                function = Function(f"grpo.rewards: {text}", known[text], seconds)
-            else:
-                raise InputError(f"grpo.rewards: {text!r} is not one of {', '.join(known)} or file.py:function")
+            if text in known and text in REGISTERED["reward"]:
+                raise InputError(f"grpo.rewards: {text} is built in, so register yours under another name")
+            found = known.get(text) or find_function("reward", "grpo.rewards", text, known)
+            function = Function(f"grpo.rewards: {text}", found, config.reward_timeout_seconds)
             if (name := text.rpartition(":")[2]) in self._functions:
                 raise InputError(f"grpo.rewards: two are named {name}, and each needs a metric of its own")
             self._functions[name] = function
@@ -86,10 +82,13 @@ class WeightedRewards:
         if problems := self._unreadable(list({prompt.place: prompt for prompt, _, _ in replies}.values())):
             say(f"Warning: {len(problems)} row(s) can only score 0; the first: {problems[0]}")
         columns, timeouts = [], [0] * len(replies)
-        for function in self._functions.values():
+        for name, function in self._functions.items():
             # A user's function gets copies, so that what it changes reaches no other.
             calls = [
-                (prompt.place, copy.deepcopy((messages, text, prompt.row)) if function.file else (text, prompt.answer))
+                (
+                    prompt.place,
+                    (text, prompt.answer) if name in self._builtin else copy.deepcopy((messages, text, prompt.row)),
+                )
                 for prompt, messages, text in replies
             ]
             values = function.call_all(calls)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -13,23 +14,25 @@ from typing import Any
 
 import yaml
 
+from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.config.validate import validate
 from nemo_rl_lite.durable import publish_folder, remove_folder, sync, write_whole
 from nemo_rl_lite.errors import InputError, RunError, summarize
+from nemo_rl_lite.redaction import MARK, redacted
 
-RECORD = "run.json"
+RECORD, REPORT = "run.json", "report.html"
+RECENT_SAMPLES = 200
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _OURS = ("config.yaml", *_LOGS, "model", "adapter", "model.partial")
 
 
-def _as_yaml(settings: dict[str, Any]) -> str:
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-
-
 class _ConfigDumper(yaml.SafeDumper):
-    """Writes text so that `--config` reads the same text back."""
+    """Writes text so that `--config` reads the same text back, taking a secret from the environment again."""
 
     def represent_text(self, text: str) -> yaml.Node:
         escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)  # or it would be an interpolation
+        escaped = MARK.sub(r"${oc.env:\1}", escaped)
         looks_numeric = re.fullmatch(r"[-+.\d_eE]+", text)  # 1e5 is text to YAML 1.1, but a number to Hydra
         return self.represent_scalar("tag:yaml.org,2002:str", escaped, style="'" if looks_numeric else None)
 
@@ -38,7 +41,7 @@ _ConfigDumper.add_representer(str, _ConfigDumper.represent_text)
 
 
 def config_as_yaml(settings: dict[str, Any]) -> str:
-    return yaml.dump(settings, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(redacted(settings), Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
 
 
 def timestamped_folder(algorithm: str) -> Path:
@@ -46,13 +49,16 @@ def timestamped_folder(algorithm: str) -> Path:
 
 
 class RunFolder:
-    """Checked when made, but written only from `begin` on, so that a run that cannot start leaves nothing."""
+    """Written only from `begin` on, so that a run that cannot start leaves nothing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
+        self.recent_samples: deque[dict[str, Any]] = deque(maxlen=RECENT_SAMPLES)
+
+    def check_usable(self) -> None:
         if not self.record() and (taken := [name for name in _OURS if os.path.lexists(self.path / name)]):
             raise InputError(
-                f"output_dir: {path} already holds {taken[0]}, which is never overwritten, and no {RECORD} "
+                f"output_dir: {self.path} already holds {taken[0]}, which is never overwritten, and no {RECORD} "
                 "to resume by; name another"
             )
         existing = next(folder for folder in (self.path, *self.path.parents) if os.path.exists(folder))
@@ -71,6 +77,13 @@ class RunFolder:
             raise InputError(f"output_dir: {path} is not the record of a run: {summarize(error)}") from None
         return record
 
+    def config(self) -> RunConfig:
+        record = self.record()
+        try:
+            return validate(SCHEMAS[record["identity"]["algorithm"]], record["settings"])
+        except (InputError, KeyError, TypeError) as error:
+            raise InputError(f"{self.path / RECORD} holds no settings that this version knows: {error}") from None
+
     def note(self, **facts: Any) -> None:
         with self._writing():
             write_whole(self.path / RECORD, json.dumps(self.record() | facts, indent=1).encode())
@@ -85,20 +98,37 @@ class RunFolder:
                 if (self.path / name).exists():
                     kept = [end for entry, end in self._entries(name) if after_step and entry["step"] <= after_step]
                     os.truncate(self.path / name, max(kept, default=0))
+            self.recent_samples.clear()
+            self.recent_samples.extend(sample for sample, _ in self._entries(_LOGS[1]))
 
     def _entries(self, name: str) -> Iterator[tuple[dict[str, Any], int]]:
         """Each with the offset of its end. A line that a kill cut short is none."""
-        with open(self.path / name, "rb") as file:
+        with suppress(FileNotFoundError), open(self.path / name, "rb") as file:
             for line in iter(file.readline, b""):
                 with suppress(ValueError):
-                    if line.endswith(b"\n") and isinstance(entry := json.loads(line), dict) and "step" in entry:
+                    if (
+                        line.endswith(b"\n")
+                        and isinstance(entry := json.loads(line), dict)
+                        and type(entry.get("step")) is int
+                    ):
                         yield entry, file.tell()
 
     def history(self) -> dict[int, dict[str, float]]:
         return {
-            entry["step"]: {key: math.nan if value is None else value for key, value in entry.items() if key != "step"}
+            entry["step"]: {
+                key: value if isinstance(value, int | float) else math.nan
+                for key, value in entry.items()
+                if key != "step"
+            }
             for entry, _ in self._entries(_LOGS[0])
         }
+
+    def samples(self, steps: set[int]) -> dict[int, list[dict[str, Any]]]:
+        found = defaultdict(list)
+        for sample, _ in self._entries(_LOGS[1]):
+            if sample["step"] in steps and isinstance(sample.get("prompt"), list) and "completion" in sample:
+                found[sample["step"]].append(sample)
+        return found
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
@@ -107,6 +137,7 @@ class RunFolder:
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         self._append("samples.jsonl", step, samples)
+        self.recent_samples.extend({"step": step, **sample} for sample in samples)
 
     def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
         with self._writing(), open(self.path / name, "a", encoding="utf-8") as file:
@@ -141,14 +172,3 @@ class RunFolder:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         self.note(exported_step=step)
-
-
-def write_model_card(folder: Path, algorithm: str, data_hash: str, settings: dict[str, Any]) -> None:
-    parent = settings["policy"]["model_name"]
-    header = {"library_name": "transformers", "tags": [algorithm, "nemo-rl-lite"]}
-    if not Path(parent).is_dir():  # the hub refuses a card whose base model is not one of its ids
-        header["base_model"] = parent
-    facts = _as_yaml({"parent": parent, "training_tokens_sha256": data_hash, "settings": settings})
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", facts))])  # longer than any in users' text
-    body = f"# A model trained with {algorithm.upper()} by nemo_rl_lite\n\n{fence}yaml\n{facts}{fence}\n"
-    (folder / "README.md").write_text(f"---\n{_as_yaml(header)}---\n\n{body}", encoding="utf-8")

@@ -12,14 +12,13 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_rl_lite.algorithms import dpo
-from nemo_rl_lite.algorithms.dpo import run_dpo
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.losses.base import LossOutput
 from nemo_rl_lite.policy.observe import ROLES
 from nemo_rl_lite.policy.scorer import Scorer
 from tests.support.oracle import stock_dpo_loss, stock_model
-from tests.support.runs import DPO_LOSS, PRECISIONS, load_policy, local_config, read_metrics, write_jsonl
+from tests.support.runs import DPO_LOSS, PRECISIONS, load_policy, local_config, read_metrics, trained, write_jsonl
 from tests.support.tiny import CHATML, random_pairs, tiny_tokenizer
 
 ROWS = [{"prompt": f"What is {n} + 7?", "chosen": f"The answer is {n + 7}.", "rejected": "Maybe" * n} for n in range(7)]
@@ -34,7 +33,7 @@ def test_a_run_follows_a_plain_transformers_loop(tiny_model, tmp_path):
         "scheduler": {"name": "linear"},
     }
     schedule = {"max_num_steps": 5, "max_num_epochs": 2, "val_period": 2}
-    records = read_metrics(run_dpo(local_config(folder, tmp_path / "run", dpo=schedule, policy=policy, data=data)))
+    records = read_metrics(trained(local_config(folder, tmp_path / "run", dpo=schedule, policy=policy, data=data)))
 
     tokenizer, groups = tiny_tokenizer(), []
     for row in ROWS:
@@ -64,7 +63,7 @@ def test_a_run_follows_a_plain_transformers_loop(tiny_model, tmp_path):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_same_command_gives_the_same_bits_and_a_model_that_loads(tiny_model, tmp_path, precision):
     policy = {"precision": precision, "tokenizer": {"chat_template": "{{ bos_token }}" + CHATML}}
-    runs = [run_dpo(local_config(tiny_model("llama"), tmp_path / name, policy=policy)) for name in "ab"]
+    runs = [trained(local_config(tiny_model("llama"), tmp_path / name, policy=policy)) for name in "ab"]
     first, second = (
         [{k: v for k, v in r.items() if k[:4] in ("trai", "vali")} for r in read_metrics(run)] for run in runs
     )
@@ -83,18 +82,20 @@ def test_the_same_command_gives_the_same_bits_and_a_model_that_loads(tiny_model,
 
 @pytest.mark.parametrize("family", ["mixtral", "bamba", "gpt2", "gemma3"])
 def test_the_export_of_an_unchanged_model_gives_the_same_logits(tiny_model, tmp_path, family):
-    run = run_dpo(local_config(tiny_model(family), tmp_path, policy={"optimizer": {"kwargs": {"lr": 0}}}))
+    run = trained(local_config(tiny_model(family), tmp_path, policy={"optimizer": {"kwargs": {"lr": 0}}}))
     ids = torch.arange(3, 30)[None]
     assert torch.equal(stock_model(run / "model")(ids).logits, stock_model(tiny_model(family))(ids).logits)
 
 
 def test_metrics_have_their_names(tiny_model, tmp_path):
-    start, first, _ = read_metrics(run_dpo(local_config(tiny_model("llama"), tmp_path)))
+    start, first, _ = read_metrics(trained(local_config(tiny_model("llama"), tmp_path)))
     names = {"loss", "preference_loss", "sft_loss", "accuracy", "num_valid_samples", "ref_logprob_max_abs_diff"}
     names |= {"rewards_chosen_mean", "rewards_rejected_mean"}
     assert set(start) == {"step", *(f"validation/{name}" for name in names)}
     assert set(first) == {
         *("step", "timing/train/total_step_time", "performance/tokens_per_sec", "performance/peak_memory_mib"),
+        *(f"timing/train/{name}" for name in ("packing", "reference_forward", "forward", "backward", "optimizer")),
+        *("performance/model_tflops", "performance/utilization"),
         *(f"train/{name}" for name in names | {"grad_norm", "lr", "unchanged_weight_fraction"}),
         *(f"precision/{part}/{role}_bits" for part in ("layers", "embeddings") for role in ROLES),
     }
@@ -119,7 +120,7 @@ def test_a_non_finite_step_changes_no_state(local_group, tiny_model):
 def test_non_finite_steps_are_reported_and_then_stop_the_run(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(dpo, "dpo_loss", poisoned)
     with pytest.raises(RunError, match="3 step"):
-        run_dpo(local_config(tiny_model("llama"), tmp_path, dpo={"max_num_steps": 9}))
+        trained(local_config(tiny_model("llama"), tmp_path, dpo={"max_num_steps": 9}))
     assert "Step 1 was skipped" in capsys.readouterr().out
     assert [record["train/loss"] for record in read_metrics(tmp_path)[1:]] == [None] * 3
 
@@ -127,21 +128,21 @@ def test_non_finite_steps_are_reported_and_then_stop_the_run(tiny_model, tmp_pat
 def test_an_earlier_run_is_never_overwritten(tiny_model, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("kept")
     with pytest.raises(InputError, match=r"already holds metrics\.jsonl"):
-        run_dpo(local_config(tiny_model("llama"), tmp_path))
+        trained(local_config(tiny_model("llama"), tmp_path))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("metrics.jsonl", "kept")]
 
 
 def test_rows_past_a_models_last_position_are_dropped(tiny_model, tmp_path, capsys):
     path = write_jsonl(tmp_path / "rows.jsonl", [ROWS[1], ROWS[1] | {"chosen": "z " * 99}])
-    run_dpo(local_config(tiny_model("gpt2"), tmp_path / "run", data={"train": {"data_path": path}}))
+    trained(local_config(tiny_model("gpt2"), tmp_path / "run", data={"train": {"data_path": path}}))
     assert "1 dropped as over policy.max_total_sequence_length (96)" in capsys.readouterr().out
 
 
 def test_the_local_launcher_needs_no_ray_hydra_or_wandb(tiny_model, tmp_path):
     program = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'hydra', 'omegaconf', 'wandb', 'datasets', 'vllm']))\n"
-        "from nemo_rl_lite.algorithms.dpo import DPOConfig, run_dpo\n"
-        "run_dpo(DPOConfig.model_validate_json(sys.argv[1]))"
+        "from nemo_rl_lite import run as trained; from nemo_rl_lite.config.schema import DPOConfig\n"
+        "trained(DPOConfig.model_validate_json(sys.argv[1]))"
     )
     config = json.dumps(local_config(tiny_model("llama"), tmp_path).model_dump())
     subprocess.run([sys.executable, "-c", program, config], check=True)
@@ -162,7 +163,7 @@ def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp
         monkeypatch.setattr(Scorer, "forward", counted)
         schedule = {"reference": kind, "max_num_steps": None, "max_num_epochs": 3}
         start, *steps = read_metrics(
-            run_dpo(local_config(tiny_model("llama"), tmp_path / kind, dpo=schedule, policy=policy, data=data))
+            trained(local_config(tiny_model("llama"), tmp_path / kind, dpo=schedule, policy=policy, data=data))
         )
         assert start["validation/ref_logprob_max_abs_diff"] == steps[0]["train/ref_logprob_max_abs_diff"] == 0
         runs[kind] = [record["train/loss"] for record in steps]
@@ -178,6 +179,6 @@ def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp
 
 @pytest.mark.parametrize("loss_type", ["simpo", "orpo"])
 def test_a_loss_without_a_reference_trains(tiny_model, tmp_path, loss_type):
-    first, *_, last = read_metrics(run_dpo(local_config(tiny_model("llama"), tmp_path, dpo={"loss_type": loss_type})))
+    first, *_, last = read_metrics(trained(local_config(tiny_model("llama"), tmp_path, dpo={"loss_type": loss_type})))
     assert last["validation/loss"] < first["validation/loss"]
     assert "train/ref_logprob_max_abs_diff" not in last

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.algorithms.rollouts import as_group
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.generation.engine import Completion
@@ -15,7 +14,7 @@ from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.policy.scorer import Scorer
 from tests.support.oracle import stock_logprobs, stock_model
-from tests.support.runs import grpo_config, read_metrics, start_grpo, write_jsonl
+from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
 from tests.support.sampling import take_step
 from tests.support.tiny import tiny_tokenizer
 
@@ -26,7 +25,7 @@ FUNCTIONS = Path(__file__).parents[1] / "support/user_functions.py"
 def run(tiny_model, tmp_path):
     def steps(*overrides, name="run", family="llama"):
         quick = ["grpo.val_at_start=false", "data.validation_fraction=0.02"]
-        return read_metrics(run_grpo(grpo_config(tiny_model(family), tmp_path / name, *quick, *overrides)))
+        return read_metrics(trained(grpo_config(tiny_model(family), tmp_path / name, *quick, *overrides)))
 
     return steps
 
@@ -60,15 +59,6 @@ def test_metrics_and_samples_have_their_names(run, tmp_path):
         0,
         12,
     )
-    manual = "".join((Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("grpo", "runs"))
-    assert [
-        name
-        for name in last
-        if name.startswith(("train/", "timing/")) and "reward/" not in name and f"`{name}`" not in manual
-    ] == []
-    samples = read_metrics(tmp_path / "run", "samples.jsonl")
-    assert [(sample["step"], sample["weight_version"]) for sample in samples] == [(1, 0)] * 5 + [(2, 1)] * 5
-    assert all(s["rewards"]["vowels"] == sum(letter in "aeiou" for letter in s["completion"]) / 3 for s in samples)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

@@ -31,9 +31,6 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo u
 def env(tmp_path):
     """That of a user who has set nothing and never logged in. The marker is inherited by all that the run starts."""
     ours = ("WANDB_", "RAY_", "GLOO_", "NETRC")
-    (tmp_path / ".ray").mkdir(mode=0o700)
-    (tmp_path / ".ray/auth_token").write_text(uuid.uuid4().hex)  # or Ray would say that it has made one
-    (tmp_path / ".ray/auth_token").chmod(0o600)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return inherited | {"HOME": str(tmp_path), "RUN_MARKER": uuid.uuid4().hex, "SPT_NOENV": "1"}
 

@@ -27,6 +27,7 @@ def watches(monkeypatch):
     return made
 
 
+@pytest.mark.long
 def test_a_run_outlives_a_dead_engine_and_a_frozen_policy(unbroken, tiny_model, tmp_path, watches, capsys):
     faults, victims = {3: ("generation worker 0", signal.SIGKILL), 6: ("policy worker 0", signal.SIGSTOP)}, []
 
@@ -132,6 +133,7 @@ def held(_=None):
 
 
 @pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_500_steps_leak_nothing(tiny_model, tmp_path, watches, algorithm):
     """In float32, since in bf16 a CPU worker's heap takes longer to level off. With -s, this prints the figures."""
     seen = {}

@@ -6,10 +6,8 @@ import sys
 
 import pytest
 
-from nemo_rl_lite.algorithms.dpo import run_dpo
-from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.errors import InputError
-from tests.support.runs import grpo_config, local_config, read_metrics
+from tests.support.runs import grpo_config, local_config, read_metrics, trained
 
 TWO_NODES = """
 import sys
@@ -32,9 +30,9 @@ def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeyp
     for name, value in (settings | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token"}).items():
         monkeypatch.setenv(name, value)
     if algorithm == "dpo":
-        alone, layout = run_dpo(local_config(tiny_model("llama"), tmp_path / "alone")), []
+        alone, layout = trained(local_config(tiny_model("llama"), tmp_path / "alone")), []
     else:
-        alone = run_grpo(grpo_config(tiny_model("llama"), tmp_path / "alone", "policy.generation.backend=transformers"))
+        alone = trained(grpo_config(tiny_model("llama"), tmp_path / "alone", "policy.generation.backend=transformers"))
         layout = ["policy.generation.colocated={enabled:false,resources:{num_nodes:1}}"]  # a node for each side
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
@@ -61,6 +59,6 @@ def test_an_address_where_nothing_listens_is_refused_at_once(tiny_model, tmp_pat
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="cannot join Ray at"):
-            run_dpo(
+            trained(
                 local_config(tiny_model("llama"), tmp_path, cluster={"address": "{}:{}".format(*closed.getsockname())})
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nemo_rl_lite.cli import load_configs
+from nemo_rl_lite.cli.compose import load_configs
 from nemo_rl_lite.cluster import on_node
 from nemo_rl_lite.cluster.ray_nodes import by_address
 from tests.support import user_functions
@@ -55,6 +55,7 @@ def await_line(job, text):
     pytest.fail(f"no {text!r} in:\n{''.join(said)}")
 
 
+@pytest.mark.long
 def test_grpo_on_two_nodes_is_the_single_node_run(submit, tmp_path):
     steps = "grpo.max_num_steps=3"
     said = finish(submit("grpo", tmp_path / "two", steps, "cluster.num_nodes=2"))
@@ -65,6 +66,7 @@ def test_grpo_on_two_nodes_is_the_single_node_run(submit, tmp_path):
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.long
 def test_a_folder_that_a_node_does_not_see_is_refused(cluster, submit, tmp_path):
     elsewhere = f"checkpointing.checkpoint_dir={cluster.home}/unshared/saved"
     said = finish(submit("sft", tmp_path / "run", "cluster.num_nodes=2", elsewhere), code=1)
@@ -73,6 +75,7 @@ def test_a_folder_that_a_node_does_not_see_is_refused(cluster, submit, tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["killed", pytest.param("cut off", marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_dpo_outlives_its_worker_node_and_is_the_single_node_run(cluster, submit, tmp_path, fault):
     settings = "dpo.max_num_epochs=20", "checkpointing.save_period=5"
     finish(submit("dpo", tmp_path / "one", *settings, "cluster.cpu_workers_per_node=2"))

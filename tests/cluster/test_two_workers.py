@@ -14,7 +14,7 @@ from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, lo
 from tests.support.tiny import random_pairs
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.long)], ids=["eager", "compiled"])
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, compiled):

@@ -17,6 +17,7 @@ def assert_same_but_for_rounding(got, want):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.long
 def test_a_checkpoint_from_two_workers_resumes_on_one_and_on_tp_2(unbroken, tiny_model, tmp_path):
     with stopped_after(4):
         run("dpo", tiny_model("llama"), tmp_path / "two", FP32, *TWO)
@@ -26,6 +27,7 @@ def test_a_checkpoint_from_two_workers_resumes_on_one_and_on_tp_2(unbroken, tiny
         assert_same_but_for_rounding(folder, unbroken("dpo", FP32))
 
 
+@pytest.mark.long
 def test_grpo_refits_from_a_split_policy(unbroken, tiny_model, tmp_path):
     settings = FP32, "grpo.max_num_steps=3", "policy.generation.top_k=100"
     layout = "cluster.launcher=ray", "cluster.cpu_workers_per_node=4", TP, CP

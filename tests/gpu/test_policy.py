@@ -3,15 +3,21 @@
 import pytest
 import torch
 
-from nemo_rl_lite.algorithms.dpo import run_dpo
-from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from tests.support import user_functions
 from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
 from tests.support.resuming import assert_same_run
-from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config, read_metrics
+from tests.support.runs import (
+    DPO_LOSS,
+    PRECISIONS,
+    assert_exact_first_step,
+    load_policy,
+    local_config,
+    read_metrics,
+    trained,
+)
 from tests.support.tiny import random_pairs
 
 
@@ -36,7 +42,7 @@ def test_families_are_exact_and_give_the_stock_gradients(group, tiny_model, fami
 def test_a_deterministic_run_repeats(cluster, tiny_model, tmp_path):
     policy = {"precision": "bfloat16-mixed", "deterministic": True}
     runs = [
-        run_dpo(local_config(tiny_model("llama"), tmp_path / name, policy=policy, cluster=cluster)) for name in "ab"
+        trained(local_config(tiny_model("llama"), tmp_path / name, policy=policy, cluster=cluster)) for name in "ab"
     ]
     assert len({(run / "model/model.safetensors").read_bytes() for run in runs}) == 1
 
@@ -44,7 +50,7 @@ def test_a_deterministic_run_repeats(cluster, tiny_model, tmp_path):
 @pytest.mark.parametrize("reference", ["offloaded", "precomputed"])
 def test_a_reference_that_is_not_on_the_device_is_exact(cluster, tiny_model, tmp_path, reference):
     settings = {"dpo": {"reference": reference}, "policy": {"precision": "bfloat16-mixed"}, "cluster": cluster}
-    _, first, second = read_metrics(run_dpo(local_config(tiny_model("llama"), tmp_path, **settings)))
+    _, first, second = read_metrics(trained(local_config(tiny_model("llama"), tmp_path, **settings)))
     assert first["train/ref_logprob_max_abs_diff"] == 0 < second["train/ref_logprob_max_abs_diff"]
 
 
@@ -62,7 +68,7 @@ def test_a_resumed_run_is_the_unbroken_one(cluster, tiny_model, tmp_path, offloa
 
     def run(name, steps):
         settings = {"dpo": {"max_num_steps": steps, "val_period": 2}, "policy": policy, "cluster": cluster}
-        return run_dpo(local_config(tiny_model("llama"), tmp_path / name, **settings))
+        return trained(local_config(tiny_model("llama"), tmp_path / name, **settings))
 
     run("resumed", 2)
     assert_same_run(run("resumed", 4), run("unbroken", 4))
@@ -83,7 +89,7 @@ def test_grpo_samples_what_the_trainer_scores_across_sleep_and_refit(cluster, ti
     config = GRPOConfig(
         output_dir=str(tmp_path), policy=policy, grpo=schedule, cluster=cluster, logger={"wandb_enabled": False}
     )
-    records = read_metrics(run_grpo(config))
+    records = read_metrics(trained(config))
     assert max(record["train/token_mult_prob_error"] for record in records) < limit
     assert records[0]["train/kl_penalty"] == 0 < records[-1]["train/kl_penalty"]
 

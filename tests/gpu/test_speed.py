@@ -49,9 +49,7 @@ def test_rms_norm_beside_a_copy_and_torchs(device, report, hidden, dtype):
     torch.testing.assert_close(norms["ours"](), plain(x, weight))
     copying = microseconds(device, lambda: copy.copy_(x))
     shares = ", ".join(f"{name} {copying / microseconds(device, norm):.0%}" for name, norm in norms.items())
-    report(
-        f"RMSNorm on {tuple(x.shape)} {dtype}, of a copy's {2 * x.nbytes / copying / 1e3:.0f} GB/s: {shares} (target 85%)"
-    )
+    report(f"RMSNorm, {hidden} {dtype}, of a copy's {2 * x.nbytes / copying / 1e3:.0f} GB/s: {shares} (target 85%)")
 
 
 @pytest.mark.parametrize("width", [64, 128])

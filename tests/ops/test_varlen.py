@@ -1,4 +1,4 @@
-"""Our use of FlashAttention's varlen call, with a stand-in that follows its documentation. tests/gpu has the real one."""
+"""Our use of FlashAttention's varlen call, with a stand-in for it. tests/gpu has the real one."""
 
 import inspect
 import itertools

@@ -5,10 +5,17 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl_lite.algorithms.dpo import run_dpo
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.policy import patch, worker
-from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy, local_config, read_metrics
+from tests.support.runs import (
+    DPO_LOSS,
+    PRECISIONS,
+    assert_exact_first_step,
+    load_policy,
+    local_config,
+    read_metrics,
+    trained,
+)
 from tests.support.tiny import FAMILIES, random_pairs
 
 
@@ -84,7 +91,7 @@ def grad_dependent_norm(monkeypatch):
 @pytest.mark.usefixtures("grad_dependent_norm")
 def test_a_grad_dependent_norm_stops_the_run(tiny_model, tmp_path):
     with pytest.raises(RunError, match="logprobs differ by up to"):
-        run_dpo(local_config(tiny_model("llama"), tmp_path))
+        trained(local_config(tiny_model("llama"), tmp_path))
     last = read_metrics(tmp_path)[-1]
     assert last["step"] == 1
     assert 0 < last["train/ref_logprob_max_abs_diff"] < 1e-4
@@ -93,7 +100,7 @@ def test_a_grad_dependent_norm_stops_the_run(tiny_model, tmp_path):
 
 @pytest.mark.usefixtures("grad_dependent_norm")
 def test_the_check_can_be_made_a_warning(tiny_model, tmp_path, capsys):
-    run_dpo(local_config(tiny_model("llama"), tmp_path, dpo={"require_exact_reference": False}))
+    trained(local_config(tiny_model("llama"), tmp_path, dpo={"require_exact_reference": False}))
     assert "Warning: at step 1" in capsys.readouterr().out
     assert (tmp_path / "model").exists()
 

@@ -4,8 +4,6 @@ import peft
 import pytest
 import torch
 
-from nemo_rl_lite.algorithms.dpo import run_dpo
-from nemo_rl_lite.algorithms.grpo import run_grpo
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.errors import InputError
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
@@ -17,6 +15,7 @@ from tests.support.runs import (
     load_policy,
     local_config,
     read_metrics,
+    trained,
 )
 from tests.support.tiny import random_pairs
 
@@ -30,6 +29,7 @@ def test_the_reference_is_the_base_model_to_the_bit_with_no_second_copy(local_gr
     assert local_group.worker.reference is None
 
 
+@pytest.mark.long
 def test_it_is_exact_when_compiled(local_group, tiny_model):
     lora = LORA | {"target_modules": ["v_proj", "down_proj"]}
     assert_exact_first_step(load_policy(local_group, tiny_model("llama"), "bfloat16-mixed", lora=lora, compile=True))
@@ -57,7 +57,7 @@ def test_the_adapter_and_the_merged_model_are_what_was_trained(local_group, tiny
 
 def test_a_run_repeats_and_leaves_both_folders(tiny_model, tmp_path):
     policy = {"dtensor_cfg": {"lora_cfg": LORA | {"target_modules": ["q_proj", "mlp.up_proj"]}}}
-    runs = [run_dpo(local_config(tiny_model("llama"), tmp_path / name, policy=policy)) for name in "ab"]
+    runs = [trained(local_config(tiny_model("llama"), tmp_path / name, policy=policy)) for name in "ab"]
     assert len({(run / "adapter/adapter_model.safetensors").read_bytes() for run in runs}) == 1
     before, after = (stock_model(folder).state_dict() for folder in (tiny_model("llama"), runs[0] / "model"))
     assert {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])} == {
@@ -75,7 +75,7 @@ def test_sft_learns(tiny_model, tmp_path):
 
 def test_grpo_samples_from_the_merged_weights(tiny_model, tmp_path):
     settings = [f"{KEY}.enabled=true", "grpo.max_num_steps=3", "grpo.val_at_start=false"]
-    records = read_metrics(run_grpo(grpo_config(tiny_model("llama"), tmp_path, *settings)))
+    records = read_metrics(trained(grpo_config(tiny_model("llama"), tmp_path, *settings)))
     assert max(record["train/token_mult_prob_error"] for record in records) < 1.0002
     assert records[0]["train/kl_penalty"] == 0 < 1e-3 < records[-1]["train/kl_penalty"]
 

@@ -82,10 +82,10 @@ def test_a_failure_names_the_function_and_the_row(score, head, body, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rewards": ["maths"]}, "not one of math, exact_match, format"),
+        ({"rewards": ["maths"]}, "expected math, exact_match, format"),
         ({"rewards": ["none.py:f"]}, "no such file"),
         ({"rewards": ["mine.py:g"]}, "has no function 'g'; it has f$"),
-        ({"rewards": ["mine:f"]}, "expected file.py:function"),
+        ({"rewards": ["mine:f"]}, "or file.py:function, got 'mine:f'"),
         ({"rewards": ["math", "math"]}, "two are named math"),
         ({"format_pattern": "("}, "not a regular expression"),
         ({"head": "def f(completions):"}, r"should take \(prompt, completion, row\)"),

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from nemo_rl_lite.checkpoint.tensors import file_name
 from nemo_rl_lite.errors import Interrupted
 from nemo_rl_lite.tracking.run_folder import RunFolder
-from tests.support.runs import read_metrics, write_jsonl
+from tests.support.runs import read_metrics, trained, write_jsonl
 
 ROWS = [{"prompt": f"What is {n} + 7?", "chosen": "It is 19." * (1 + n % 2), "rejected": "Maybe"} for n in range(8)]
 REWARD = f"{Path(__file__).with_name('user_functions.py')}:noisy_vowels"
@@ -34,12 +34,10 @@ def overrides(algorithm, model, folder, *more):
 
 
 def run(algorithm, model, folder, *more):
-    import importlib
-
-    from nemo_rl_lite.cli import load_configs
+    from nemo_rl_lite.cli.compose import load_configs
 
     (config,) = load_configs(overrides(algorithm, model, folder, *more), algorithm=algorithm)
-    return getattr(importlib.import_module(f"nemo_rl_lite.algorithms.{algorithm}"), f"run_{algorithm}")(config)
+    return trained(config)
 
 
 @contextmanager

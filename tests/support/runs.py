@@ -5,7 +5,7 @@ import json
 import math
 from pathlib import Path
 
-from nemo_rl_lite.algorithms.dpo import run_dpo
+from nemo_rl_lite import run
 from nemo_rl_lite.algorithms.grpo import prepare_grpo
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH
 from nemo_rl_lite.cluster.policy import Policy
@@ -55,7 +55,7 @@ def assert_exact_first_step(policy):
 
 
 def trained(config):
-    return run_dpo(config)
+    return run(config).output_dir
 
 
 def local_config(folder, output_dir, *, dpo=(), policy=(), data=(), **sections):
@@ -72,7 +72,7 @@ def grpo_config(folder, output_dir, *overrides):
     settings += ["cluster.launcher=local", "cluster.gpus_per_node=0", "logger.wandb_enabled=false", "precision=float32"]
     settings += ["grpo.max_num_steps=2", "grpo.num_prompts_per_step=3", "grpo.num_generations_per_prompt=4"]
     settings += ["policy.generation.max_new_tokens=10", "policy.optimizer.kwargs.lr=3e-3"]
-    from nemo_rl_lite.cli import load_configs  # here, since tests/gpu runs without Hydra
+    from nemo_rl_lite.cli.compose import load_configs  # here, since tests/gpu runs without Hydra
 
     return load_configs([*settings, *overrides], algorithm="grpo")[0]
 

@@ -5,6 +5,10 @@ from collections import Counter, defaultdict
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nemo_rl_lite.ops import native
+
+CALL = native.call
+
 
 class Watch(TorchDispatchMode):
     def __init__(self):
@@ -12,14 +16,28 @@ class Watch(TorchDispatchMode):
         self.products, self.reduced, self.others = set(), defaultdict(int), defaultdict(set)
         self.calls, self.scaled_products = Counter(), Counter()
 
+    def note_kernel(self, kernel, *arguments):
+        """Ours are called below the dispatcher. Each is noted as the operator that it stands for."""
+        tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        if kernel == "matmul":
+            self.note_product(tensors[:2])
+        elif kernel == "target_logprobs":
+            self.others["_log_softmax"].add(tensors[0].dtype)
+        elif kernel == "adamw":
+            self.others["_fused_adamw_"].update(tensor.dtype for tensor in tensors[:4])
+        CALL(kernel, *arguments)
+
+    def note_product(self, operands):
+        # What they hold, since a CPU without bf16 instructions multiplies bf16 values in fp32.
+        self.products.update((operand.numel(), torch.equal(operand.bfloat16(), operand)) for operand in operands)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
         self.calls[name] += 1
         if name == "_scaled_mm":
             self.scaled_products[args[0].dtype, args[1].dtype] += 1
         elif name in ("mm", "addmm", "addmm_"):
-            # What the operands hold, since a CPU without bf16 instructions multiplies bf16 values in fp32.
-            self.products.update((operand.numel(), torch.equal(operand.bfloat16(), operand)) for operand in args[-2:])
+            self.note_product(args[-2:])
         elif "reduce_scatter" in name:
             self.reduced[args[1].dtype] += args[1].numel()
         elif name in ("embedding_dense_backward", "_log_softmax"):
@@ -31,8 +49,10 @@ class Watch(TorchDispatchMode):
 
 def start_watching(worker):
     worker.watch = Watch().__enter__()
+    native.call = worker.watch.note_kernel
 
 
 def stop_watching(worker):
     worker.watch.__exit__(None, None, None)
+    native.call = CALL
     return worker.watch.products, dict(worker.watch.reduced), dict(worker.watch.others)

@@ -3,11 +3,15 @@ import struct
 import time
 
 import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from nemo_rl_lite.algorithms.dpo import run_dpo
+from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.policy.worker import PolicyWorker
+from nemo_rl_lite.terminal import visible
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
-from tests.support.runs import local_config, read_metrics
+from tests.support.runs import local_config, read_metrics, trained
 
 BLOCK = 32768
 
@@ -28,7 +32,7 @@ def read_records(path):
 
 
 def test_an_offline_run_holds_the_config_and_every_metric(tiny_model, tmp_path, capsys):
-    run = run_dpo(local_config(tiny_model("llama"), tmp_path, logger={"wandb": {"project": "tests", "name": "mine"}}))
+    run = trained(local_config(tiny_model("llama"), tmp_path, logger={"wandb": {"project": "tests", "name": "mine"}}))
     assert "wandb: offline, as asked" in capsys.readouterr().out
     records = list(read_records(next(run.glob("wandb/offline-run-*/*.wandb"))))
     start = next(record.run for record in records if record.HasField("run"))
@@ -72,3 +76,50 @@ def test_training_outlives_wandbs_own_process(unbroken, tiny_model, tmp_path, ca
     # And the next run in this process logs again.
     again = run("sft", tiny_model("llama"), tmp_path / "next", "logger.wandb_enabled=true")
     assert history_of(read_records(next(again.glob("wandb/offline-run-*/*.wandb")))) == read_metrics(again)
+
+
+def records_of(folder):
+    return list(read_records(next(folder.glob("wandb/offline-run-*/*.wandb"))))
+
+
+def test_an_offline_run_holds_the_samples_as_tables_one_alert_and_the_verdict(tiny_model, tmp_path):
+    folder = run(
+        "grpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true", "grpo.logprob_error_threshold=1"
+    )
+    records, samples = records_of(folder), read_metrics(folder, "samples.jsonl")
+    paths = [
+        json.loads(item.value_json)
+        for record in records
+        for item in record.history.item
+        if list(item.nested_key) == ["samples", "path"]
+    ]
+    first, last = (json.loads(next(folder.glob(f"wandb/offline-run-*/files/{path}")).read_text()) for path in paths)
+    assert first["columns"][:4] == ["step", "prompt", "completion", "reward"]
+    assert {row[0] for row in first["data"]} == {1}
+    assert [(row[0], row[2], row[3]) for row in last["data"]] == [
+        (sample["step"], visible(sample["completion"]), sample["reward"]) for sample in samples
+    ]
+    alerts = [(record.alert.title, record.alert.level) for record in records if record.HasField("alert")]
+    assert alerts == [("The logprob error is high", "WARN")]
+    summary = {item.key: item.value_json for record in records for item in record.summary.update}
+    assert json.loads(summary["numerics"]) == "Take care: the logprob error is high."
+
+
+def test_a_broken_exactness_check_is_an_alert_and_in_the_report(tiny_model, tmp_path, monkeypatch):
+    scored = PolicyWorker._score_reference
+    monkeypatch.setattr(PolicyWorker, "_score_reference", lambda *given: [one + 1e-5 for one in scored(*given)])
+    with pytest.raises(RunError, match="logprobs differ"):
+        run("dpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true")
+    alerts = [(r.alert.title, r.alert.level) for r in records_of(tmp_path / "run") if r.HasField("alert")]
+    assert alerts == [("The reference is not exact", "ERROR")]
+    assert "Do not trust these numbers" in (tmp_path / "run/report.html").read_text()
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(tiny_model, tmp_path):
+    arguments = "sft", tiny_model("llama"), tmp_path / "run", "logger.tensorboard_enabled=true"
+    with stopped_after(4):
+        run(*arguments)
+    folder = run(*arguments)
+    events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == list(range(1, 10))
+    assert [event.value for event in events] == pytest.approx([r["train/loss"] for r in read_metrics(folder)[1:]])

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import wandb
 
+from nemo_rl_lite.cli import main
 from nemo_rl_lite.tracking import wandb_run
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 
@@ -24,7 +25,10 @@ class Handler(BaseHTTPRequestHandler):
         bucket = {"id": "1", "name": variables.get("name"), "config": "{}", "project": project}
         data = {"viewer": {"id": "1", "entity": "team", "username": "team", "teams": {"edges": []}}}
         data |= {"serverInfo": {"features": []}, "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
-        if "upsertBucket" in request.get("query", ""):
+        if "upsertView" in request.get("query", ""):
+            server.views.append(variables)
+            data = {"upsertView": {"view": {"id": "1", "name": variables["name"]}, "inserted": True}}
+        elif "upsertBucket" in request.get("query", ""):
             server.names |= {variables.get("name")} - {None}
             data = {"upsertBucket": {"bucket": bucket}}
         elif request.get("operationName") == "RunResumeStatus" and server.history:
@@ -47,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.history, server.names, server.is_down = [], set(), False
+        server.views = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         settings = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "0" * 40}
         for name, value in (settings | {"WANDB_MODE": "online", "WANDB_INIT_TIMEOUT": "5", "HOME": tmp_path}).items():
@@ -77,3 +82,17 @@ def test_one_run_gets_each_step_once_across_an_outage_and_a_resume(
     assert_same_run(run(*arguments), unbroken("dpo"))
     assert [json.loads(line)["_step"] for line in server.history] == list(range(10))
     assert len(server.names) == 1
+
+
+def test_a_workspace_is_saved_with_its_three_sections(server, capsys):
+    assert main(["workspace", "--project", "mine"]) == 0
+    assert "/team/mine?nw=" in capsys.readouterr().out
+    (view,) = server.views
+    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    assert [section["name"] for section in sections] == ["Training", "Numerics", "Speed"]
+    assert "train/token_mult_prob_error" in json.dumps(sections[1])
+
+
+def test_offline_there_is_no_workspace(capsys):
+    assert main(["workspace"]) == 2
+    assert "wandb's mode is offline" in capsys.readouterr().err

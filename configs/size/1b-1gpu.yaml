@@ -1,0 +1,14 @@
+# @package _global_
+# NOT RUN: only checked against the schema. For one GPU of 80 GB.
+policy:
+  model_name: allenai/OLMo-2-0425-1B-Instruct
+  train_global_batch_size: 32
+  max_total_sequence_length: 4096
+  sequence_packing:
+    train_mb_tokens: 8192
+  optimizer:
+    kwargs:
+      lr: 2.0e-6
+cluster:
+  num_nodes: 1
+  gpus_per_node: 1

@@ -1,0 +1,17 @@
+# @package _global_
+# NOT RUN: only checked against the schema. For 32 GPUs of 80 GB, and 150 GB of host memory to load in.
+policy:
+  model_name: Qwen/Qwen3-32B
+  train_global_batch_size: 256
+  max_total_sequence_length: 4096
+  sequence_packing:
+    train_mb_tokens: 16384
+  optimizer:
+    kwargs:
+      lr: 1.0e-6
+  dtensor_cfg:
+    activation_checkpointing: true
+    tensor_parallel_size: 2
+cluster:
+  num_nodes: 4
+  gpus_per_node: 8

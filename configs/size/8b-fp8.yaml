@@ -1,0 +1,18 @@
+# @package _global_
+# NOT RUN: only checked against the schema. For 8 GPUs of 80 GB with FP8, and 40 GB of host memory to load in.
+policy:
+  model_name: Qwen/Qwen3-8B
+  train_global_batch_size: 128
+  max_total_sequence_length: 4096
+  sequence_packing:
+    train_mb_tokens: 16384
+  optimizer:
+    kwargs:
+      lr: 1.0e-6
+  dtensor_cfg:
+    activation_checkpointing: true
+  fp8_cfg:
+    enabled: true
+cluster:
+  num_nodes: 1
+  gpus_per_node: 8

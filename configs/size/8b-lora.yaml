@@ -1,0 +1,20 @@
+# @package _global_
+# NOT RUN: only checked against the schema. For one GPU of 80 GB, and 40 GB of host memory to load in.
+policy:
+  model_name: Qwen/Qwen3-8B
+  train_global_batch_size: 32
+  max_total_sequence_length: 4096
+  sequence_packing:
+    train_mb_tokens: 8192
+  optimizer:
+    kwargs:
+      lr: 2.0e-5
+  dtensor_cfg:
+    activation_checkpointing: true
+    lora_cfg:
+      enabled: true
+      dim: 16
+  precision: bfloat16 # halves the frozen weights
+cluster:
+  num_nodes: 1
+  gpus_per_node: 1

@@ -1,0 +1,54 @@
+"""The commands, their flags and their help."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.config.schema import WandbConfig
+from nemo_rl_lite.config.validate import leaves
+
+_COMMANDS = {
+    "preview": "Show the data as a run would read it, without loading any weights.",
+    "eval": "Score a model on the validation data. The last line is the metrics, as JSON.",
+    "report": "Write one HTML page on a run, or one that compares several.",
+    "workspace": "Save a wandb workspace with the sections Training, Numerics and Speed.",
+}
+
+
+def _epilog(words: Sequence[str], command: str) -> str | None:
+    if command in ("report", "workspace"):
+        return None
+    if schema := next((SCHEMAS[word] for word in words if word in SCHEMAS), None):
+        defaults = leaves(schema().model_dump(mode="json"))
+        keys = "\n".join(f"  {key}={'null' if value is None else value}" for key, value in defaults)
+        groups = "precision=NAME is short for policy.precision=NAME, and size=NAME sets a model and a layout for GPUs."
+        return f"keys, with their defaults:\n{keys}\n\n{groups}"
+    others = "\n".join(f"  nemo-rl-lite {name:10} {text}" for name, text in _COMMANDS.items())
+    return "With an algorithm, --help lists its keys." + f"\n\nother commands:\n{others}" * (command == "train")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Training needs no word of its own, so this is not done with subparsers."""
+    command = words[0] if words and words[0] in _COMMANDS else "train"
+    parser = argparse.ArgumentParser(
+        prog="nemo-rl-lite" if command == "train" else f"nemo-rl-lite {command}",
+        description=_COMMANDS.get(command, "Post-train a language model."),
+        epilog=_epilog(words, command),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    if command == "report":
+        add("runs", nargs="+", metavar="RUN", help="an output_dir, or a folder of them")
+        add("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
+    elif command == "workspace":
+        add("--project", default=WandbConfig().project, help="default: %(default)s")
+        add("--entity", help="default: your own")
+    else:
+        add("algorithm", choices=list(SCHEMAS))
+        add("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="Hydra overrides")
+        add("--config", type=Path, metavar="FILE", help="a YAML file, over the defaults and under overrides")
+        add("--cfg", choices=["job"], help="print the resolved config instead of running")
+        add("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B,... in turn")
+    parser.set_defaults(command=command)
+    return parser.parse_intermixed_args(words[command != "train" :])

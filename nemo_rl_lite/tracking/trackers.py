@@ -1,0 +1,46 @@
+"""Sends each step to all that keep it: metrics.jsonl, wandb, TensorBoard, and in the end the report."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.terminal import say
+from nemo_rl_lite.tracking.report import write_report
+from nemo_rl_lite.tracking.run_folder import REPORT, RunFolder
+from nemo_rl_lite.tracking.tensorboard_run import tensorboard_run
+from nemo_rl_lite.tracking.wandb_run import wandb_run
+
+Log = Callable[[int, dict[str, float]], None]
+
+
+def _report(folder: RunFolder) -> None:
+    try:
+        write_report([folder.path], folder.path / REPORT)
+    except InputError as error:
+        say(f"Warning: {error}")
+
+
+@contextmanager
+def tracking(
+    config: RunConfig, folder: RunFolder, record: dict[str, Any], after_step: int, last_step: int
+) -> Iterator[Log]:
+    """The report is written also when the run fails or is stopped, which is when it is needed most."""
+    folder.begin(record, after_step)
+    with ExitStack() as stack:
+        stack.callback(_report, folder)
+        dashboards = []
+        if config.logger.wandb_enabled:
+            dashboards.append(stack.enter_context(wandb_run(config, folder, record, last_step)))
+        if config.logger.tensorboard_enabled:
+            dashboards.append(stack.enter_context(tensorboard_run(folder.path / "tensorboard")))
+        for step, metrics in folder.history().items():
+            for dashboard in dashboards:
+                dashboard(step, metrics)
+
+        def log(step: int, metrics: dict[str, float]) -> None:
+            for keeper in (folder.log, *dashboards):
+                keeper(step, metrics)
+
+        yield log
