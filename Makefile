@@ -36,7 +36,7 @@ docs: $(READY)
 	@touch $@
 
 bench: $(READY) .venv/peer/.ready
-	$(BIN)/python benchmarks/speed/run.py --peer-python .venv/peer/bin/python $(ARGS)
+	$(BIN)/python benchmarks/speed/compare.py --peer-python .venv/peer/bin/python $(ARGS)
 
 # Installs nothing from the network, so that it runs in a bare GPU container. See docs/kernels.md.
 GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,python3)

@@ -169,6 +169,7 @@ def test_a_bad_argument_is_one_message(refusal, argument, message):
     [
         ("dpo:\n  seed: 1\n  seed: 2", "c.yaml, line 3: not valid YAML: found duplicate key seed"),
         ("dpo:\n\tseed: 1", "c.yaml, line 2: not valid YAML"),
+        ("policy: {scheduler: [{name: a}]}", "use policy.scheduler.name"),
         ("- a", "expected sections"),
         ("", "expected sections"),
         ("dpo: {sead: 1}", "nearest is dpo.seed"),

@@ -17,11 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.config.elsewhere import advice
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import DPOConfig, RunConfig
 from nemo_rl_lite.config.sft import SFTConfig
-from nemo_rl_lite.config.typed import annotation_of, needs_quotes, tidy
-from nemo_rl_lite.config.validate import validate
+from nemo_rl_lite.config.typed import annotation_of, is_section, needs_quotes, tidy
+from nemo_rl_lite.config.validate import leaves, validate
 from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.shipped import CONFIGS
 from nemo_rl_lite.textfile import read_text
@@ -47,6 +48,12 @@ def _blaming(source: str, hint: str = "") -> Iterator[None]:
         raise InputError(f"{source}: {summarize(error)}{hint}") from None
 
 
+def _refuse_list(schema: type[RunConfig], key: str, value: object) -> None:
+    """Hydra cannot merge one into a section, and would not say which."""
+    if isinstance(value, list) and is_section(annotation_of(schema, key)):
+        raise InputError(advice(key) or f"{key} is a section of keys, not a list")
+
+
 def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -> list[list[str]]:
     """The overrides of each run. Keys are forced in, so that the schema, which knows the nearest key, judges them."""
     parsed = []
@@ -57,6 +64,7 @@ def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -
         is_number = not override.is_sweep_override() and isinstance(override.value(), int | float)
         if is_number and needs_quotes(annotation_of(schema, override.key_or_group), typed):
             override = OverridesParser.create().parse_override(f"{key}='{typed}'")
+        _refuse_list(schema, override.key_or_group, override.value())
         if override.is_hydra_override():
             raise InputError(f"{text}: Hydra's own keys are not used; output_dir sets where a run writes")
         if override.is_sweep_override() and not (multirun and override.is_discrete_sweep()):
@@ -92,6 +100,8 @@ def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
             raise InputError(f"{path}: expected sections of keys, such as 'policy:'")
         OmegaConf.create(text)  # so that its errors have the lines of the file
         node = OmegaConf.create(yaml.serialize(tidy(tree, schema)))
+        for key, value in leaves(OmegaConf.to_container(node)):
+            _refuse_list(schema, key, value)
         if "defaults" not in node:
             return node  # type: ignore[return-value]
         node.hydra = {"searchpath": [f"file://{path.absolute().parent}"]}

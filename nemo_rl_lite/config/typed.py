@@ -22,6 +22,10 @@ def annotation_of(schema: Any, key: str) -> Any:
     return schema
 
 
+def is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
 def needs_quotes(annotation: Any, typed: str) -> bool:
     """YAML would turn the text 1.50 into 1.5 and no into False, and the number 010 into 8."""
     return _holds(annotation, str) or (_holds(annotation, int) and re.fullmatch(r"0\d+|\d+(:\d+)+", typed) is not None)
@@ -34,13 +38,12 @@ def tidy(node: yaml.Node, annotation: Any) -> yaml.Node:
         return yaml.ScalarNode("tag:yaml.org,2002:str", node.value, style='"') if quoted else node
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [tidy(item, annotation) for item in node.value])
-    is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
     pairs = []
     for key, value in node.value:
         name = str(key.value).strip().lower()
         if (inner := annotation_of(annotation, name)) not in (None, Any) and isinstance(key, yaml.ScalarNode):
             key, value = yaml.ScalarNode(key.tag, name), tidy(value, inner)
-        elif is_section and key.tag.endswith(":merge"):
+        elif is_section(annotation) and key.tag.endswith(":merge"):
             value = tidy(value, annotation)
         pairs.append((key, value))
     return yaml.MappingNode(node.tag, pairs)

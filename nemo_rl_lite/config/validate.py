@@ -40,8 +40,6 @@ def _describe(error: ErrorDetails, known: list[str]) -> tuple[str, str]:
             return found.partition(";")[2], found  # one line for all keys that have the same advice
         return key, f"unknown key {key}; the nearest is {_nearest(key, known)}"
     if error["type"] == "model_type":
-        if isinstance(error["input"], list) and (found := advice(path)):
-            return path, found
         example = next(key for key in known if key.startswith(path))
         return path, f"{path} is a section, not a value; it holds keys such as {example}"
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")

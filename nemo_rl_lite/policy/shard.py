@@ -52,11 +52,10 @@ def _keep_whole(scorer: Scorer, layout: Layout) -> set[nn.Module]:
     for module in scorer.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             module.register_parameter(name, spread[weight])
-    forward = scorer.forward
 
     def local_forward(*arguments: Any) -> Any:
         with weights_seen_as(DTensor.to_local, scorer.outside_layers):
-            return forward(*arguments)
+            return Scorer.forward(scorer, *arguments)
 
     vars(scorer)["forward"] = local_forward
     return set()

@@ -59,6 +59,15 @@ def test_metrics_and_samples_have_their_names(run, tmp_path):
         0,
         12,
     )
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    assert [
+        name
+        for name in last
+        if name.startswith(("train/", "timing/")) and "reward/" not in name and f"`{name}`" not in manual
+    ] == []
+    samples = read_metrics(tmp_path / "run", "samples.jsonl")
+    assert [(sample["step"], sample["weight_version"]) for sample in samples] == [(1, 0)] * 5 + [(2, 1)] * 5
+    assert all(s["rewards"]["vowels"] == sum(letter in "aeiou" for letter in s["completion"]) / 3 for s in samples)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
@@ -94,7 +103,8 @@ def test_no_forward_pass_runs_whose_result_is_known_and_a_prompt_is_computed_onc
         grpo.sampler._engines.worker.model.register_forward_pre_hook(lambda _, inputs: sampled.append(inputs[0].shape))
         assert (take_step(grpo)["train/clip_fraction"] > 0) == (updates > 1)
     assert len(packs) == forwards
-    assert sum(segment.prompt is None for segment in packs[0].segments) == sampled[0][0] == 3
+    assert [segment.parent for segment in packs[0].segments[:4]] == [None, 0, 0, 0]  # their opening, and three prompts
+    assert sum(segment.parent in (None, 0) for segment in packs[0].segments) - 1 == sampled[0][0] == 3
     assert {shape[1] for shape in sampled[1:]} == {1}
 
 
@@ -173,8 +183,7 @@ def test_the_tool_example_gives_the_templates_tokens(tiny_model, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     settings = ["cluster.launcher=local", "logger.wandb_enabled=false", "output_dir=run", "grpo.max_num_steps=1"]
     monkeypatch.setattr(sys, "argv", ["", f"policy.model_name={tiny_model('llama')}", *settings])
-    with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_path(str(Path(__file__).parents[2] / "examples/run_tool_use.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/run_tool_use.py"), run_name="__main__")
     sample = read_metrics(tmp_path / "run", "samples.jsonl")[0]
     assert [*(turn["content"] for turn in sample["prompt"][-2:]), sample["completion"]] == [
         "calc(3 * 4)",

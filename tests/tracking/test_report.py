@@ -71,7 +71,7 @@ def test_the_verdict_names_a_fault(copy_of, tmp_path, algorithm, fault, verdict)
 
 
 def test_a_comparison_shows_what_differs_and_all_text_stays_text(copy_of, tmp_path, monkeypatch):
-    first, second = copy_of("grpo", "<b>one"), copy_of("grpo", "two", **{HOSTILE: 1})
+    first, second = copy_of("grpo", "<b>one"), copy_of("grpo", "zebra-run", **{HOSTILE: 1})
     record = json.loads((second / "run.json").read_text())
     record["settings"]["data"]["system_prompt"] = HOSTILE
     (second / "run.json").write_text(json.dumps(record))
@@ -84,7 +84,7 @@ def test_a_comparison_shows_what_differs_and_all_text_stays_text(copy_of, tmp_pa
     assert not page.attributes & {"src", "href", "onerror"}
     assert HOSTILE + r"\x1b\u202e\ud800" in page.text
     differing = page.text.partition("Settings that differ")[2].partition("Training")[0]
-    assert "".join(differing.splitlines()) == f"key<b>onetwodata.system_promptnull{HOSTILE}"
+    assert "".join(differing.splitlines()) == f"key<b>onezebra-rundata.system_promptnull{HOSTILE}"
 
 
 @pytest.mark.parametrize(
