@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.batch import Group
@@ -47,4 +47,5 @@ class Algorithm:
         """Called once the policy is as it was after that step."""
 
 
-Start = Callable[[Job, Launch], AbstractContextManager[Algorithm]]  # with new workers, holding the run's first weights
+Started = TypeVar("Started", bound=Algorithm)
+Start = Callable[[Job, Launch], AbstractContextManager[Started]]  # with new workers, holding the run's first weights

@@ -17,7 +17,7 @@ from nemo_rl_lite.losses.users import choose_loss
 from nemo_rl_lite.terminal import say
 
 
-def prepare_dpo(config: DPOConfig, evaluates: bool = False) -> tuple[Job, Start]:
+def prepare_dpo(config: DPOConfig, evaluates: bool = False) -> tuple[Job, Start["DPO"]]:
     dpo, loss_fn = config.dpo, choose_loss(config, functools.partial(dpo_loss, config.dpo))
     job = prepare_job(config, evaluates)
     other = other_reference(job, dpo)

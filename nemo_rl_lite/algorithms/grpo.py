@@ -37,7 +37,7 @@ GREEDY = Sampling(temperature=0)
 CHECKED_ANSWERS = 32  # at start-up; parsing one takes milliseconds
 
 
-def prepare_grpo(config: GRPOConfig, evaluates: bool = False) -> tuple[Job, Start]:
+def prepare_grpo(config: GRPOConfig, evaluates: bool = False) -> tuple[Job, Start["GRPO"]]:
     rewards, environment, loss = WeightedRewards(config.grpo), None, config.loss_fn
     if text := config.grpo.environment:
         found = find_function("environment", "grpo.environment", text)

@@ -14,7 +14,7 @@ from nemo_rl_lite.losses.sft import sft_loss
 from nemo_rl_lite.losses.users import choose_loss
 
 
-def prepare_sft(config: SFTConfig, evaluates: bool = False) -> tuple[Job, Start]:
+def prepare_sft(config: SFTConfig, evaluates: bool = False) -> tuple[Job, Start["SFT"]]:
     loss_fn = choose_loss(config, sft_loss)
 
     @contextmanager

@@ -47,17 +47,18 @@ def product_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> 
 class Meter:
     def __init__(self, scorer: Scorer, device: torch.device) -> None:
         self._device, self._rate = device, product_rate(device, scorer.compute)
-        config, layers = scorer.model.config.get_text_config(), find_layers(scorer)
-        heads, active = getattr(config, "num_attention_heads", 0) or 0, getattr(config, "num_experts_per_tok", None)
+        settings, layers = scorer.model.config.get_text_config().to_dict(), find_layers(scorer)
+        sizes = {name: value for name, value in settings.items() if isinstance(value, int)}  # some differ by layer
+        active = sizes.get("num_experts_per_tok")
         matrices = [weight for layer in layers for weight in layer.parameters() if weight.dim() > 1]
-        share = {w: active / len(w) if w.dim() == 3 and isinstance(active, int) else 1 for w in matrices}  # of experts
+        share = {w: active / len(w) if w.dim() == 3 and active else 1 for w in matrices}  # of experts
         head = scorer.model.get_output_embeddings().weight
         # Forward, and with a backward pass, which takes one more product for the input and one for a trained weight.
         self._per_row = [
             sum(2 * w.numel() * share[w] * (1 + b * (1 + w.requires_grad)) for w in matrices) for b in (0, 1)
         ]
         self._per_target = [2 * head.numel() * (1 + b * (1 + head.requires_grad)) for b in (0, 1)]
-        width = heads * (getattr(config, "head_dim", None) or 0) or head.shape[1]
+        width = sizes.get("num_attention_heads", 0) * sizes.get("head_dim", 0) or head.shape[1]
         self._per_key = [4 * width * len(layers) * (1 + 2 * b) for b in (0, 1)]
         self._ranks = scorer.layout.replica.size() if scorer.layout else 1
         self.begin(trace=None)

@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def local_weight(weight: DTensor) -> Tensor:
+    """To compute with. It requires a gradient in either grad mode, since torch picks a product's kernel by that."""
+    with torch.enable_grad():
+        return weight.to_local(grad_placements=[Partial() if p.is_replicate() else p for p in weight.placements])
 
 
 def region(tensor: Any) -> tuple[slice, ...]:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_lite.config.schema import PolicyConfig, Precision
 from nemo_rl_lite.policy.mesh import Layout
-from nemo_rl_lite.policy.parts import weights_seen_as
+from nemo_rl_lite.policy.parts import local_weight, weights_seen_as
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.tensor_parallel import on_local_parts, split_layers
 
@@ -54,7 +54,7 @@ def _keep_whole(scorer: Scorer, layout: Layout) -> set[nn.Module]:
             module.register_parameter(name, spread[weight])
 
     def local_forward(*arguments: Any) -> Any:
-        with weights_seen_as(DTensor.to_local, scorer.outside_layers):
+        with weights_seen_as(local_weight, scorer.outside_layers):
             return Scorer.forward(scorer, *arguments)
 
     vars(scorer)["forward"] = local_forward

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.policy.mesh import add_up, exchange
-from nemo_rl_lite.policy.parts import weights_seen_as
+from nemo_rl_lite.policy.parts import local_weight, weights_seen_as
 from nemo_rl_lite.policy.patch import is_plain_linear
 
 _SPLIT_DIMENSION = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
@@ -73,10 +73,6 @@ def split_layers(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh) ->
     return {_base(m) for m, style in plan.items() if _SPLIT_DIMENSION[style] and _base(m).bias is not None}
 
 
-def _local_part(weight: DTensor) -> Tensor:
-    return weight.to_local(grad_placements=[Partial() if p.is_replicate() else p for p in weight.placements])
-
-
 def on_local_parts(layer: nn.Module, summed: set[nn.Module], mesh: DeviceMesh) -> Callable[..., Any]:
     """The layer's present forward, with this rank's parts as its weights."""
     forward, modules, rank = layer.forward, list(layer.modules()), mesh.get_local_rank()
@@ -86,7 +82,7 @@ def on_local_parts(layer: nn.Module, summed: set[nn.Module], mesh: DeviceMesh) -
 
     @functools.wraps(forward)
     def local_forward(*arguments: Any, **options: Any) -> Any:
-        with weights_seen_as(_local_part, modules), weights_seen_as(bias_once, summed.intersection(modules)):
+        with weights_seen_as(local_weight, modules), weights_seen_as(bias_once, summed.intersection(modules)):
             return forward(*arguments, **options)
 
     return local_forward

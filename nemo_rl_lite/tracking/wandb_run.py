@@ -91,7 +91,7 @@ def wandb_run(
     config: RunConfig, folder: RunFolder, record: dict[str, Any], last_step: int
 ) -> Iterator[Callable[[int, dict[str, float]], None]]:
     """Yields `log(step, metrics)`, which passes over the steps that wandb's run has already."""
-    wandb, run, is_well, exit_code, alerted = import_wandb(), None, True, 1, set()
+    wandb, run, is_well, exit_code, alerted = import_wandb(), None, True, 1, set[str]()
 
     @contextmanager
     def surviving() -> Iterator[None]:

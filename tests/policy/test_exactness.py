@@ -37,6 +37,11 @@ def test_other_families(local_group, tiny_model, family, precision):
     assert_exact_first_step(load_policy(local_group, tiny_model(family), precision, checkpointing=True))
 
 
+@pytest.mark.parametrize("family", ["falcon mamba", "gemma4"])
+def test_unusual_layers(local_group, tiny_model, family):
+    assert_exact_first_step(load_policy(local_group, tiny_model(family)))
+
+
 class Products(TorchDispatchMode):
     """Notes the dtypes of matrix products."""
 
