@@ -76,8 +76,8 @@ def phases(run: Measurement) -> dict[str, float]:
     return {name: run.mean(f"timing/train/{name}") for name in PHASES if f"timing/train/{name}" in run.steps[0]}
 
 
-def compare(work: Workload, folder: Path, python: Path, rate: float) -> None:
-    runs = {"ours": ours(work, folder / "ours"), "TRL": trl(work, folder / "trl", python)}
+def compare(work: Workload, folder: Path, python: Path, compiles: bool, rate: float) -> None:
+    runs = {"ours": ours(work, folder / "ours"), "TRL": trl(work, folder / "trl", python, torch_compile=compiles)}
     own, peer = runs.values()
     # Both are credited with the tokens and the products of our step, which is the same work.
     tokens, flops = (
@@ -88,7 +88,8 @@ def compare(work: Workload, folder: Path, python: Path, rate: float) -> None:
         print(
             f"  {name:4} {run.seconds:6.1f} s a step, {tokens / run.seconds:4.0f} tokens/s, "
             f"{flops * 1e12 / run.seconds / rate:4.0%} of the product rate, peak {run.peak_gib:.2f} GiB, "
-            f"first step done after {run.first_step_seconds:.0f} s"
+            f"first step done after {run.first_step_seconds:.0f} s; "
+            f"each: {', '.join(format(step['timing/train/total_step_time'], '.1f') for step in run.steps)}"
         )
     print(f"  {peer.seconds / own.seconds:.2f} times as fast, in {own.peak_gib / peer.peak_gib:.2f} of the memory")
     print("  our phases:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases(own).items()))
@@ -139,6 +140,7 @@ def norms() -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Random words stand in for a file that is not named.")
     parser.add_argument("--peer-python", type=Path, required=True, help="of an environment with TRL")
+    parser.add_argument("--eager-peer", action="store_true", help="spare TRL its minutes of torch.compile")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chat-pairs", type=Path, help="JSON Lines with prompt, chosen and rejected, as messages")
     parser.add_argument("--long-pairs", type=Path, help="likewise, with long prompts")
@@ -167,7 +169,7 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
         work = Workload(COMPARISONS.get(part, "sft"), arguments.model, files.get(part, questions), arguments.steps)
         print(f"{part}:" if part == "norm" else f"{part}: {work.algorithm.upper()} on {work.data.name}", flush=True)
         if part in COMPARISONS:
-            compare(work, scratch / part, arguments.peer_python, rate)
+            compare(work, scratch / part, arguments.peer_python, not arguments.eager_peer, rate)
         elif part == "norm":
             norms()
         else:

@@ -47,6 +47,7 @@ def trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measureme
         "output_dir": str(folder),
         "use_cpu": True,
         "bf16": False,
+        "torch_compile": True,
         "gradient_checkpointing": False,
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": batch // micro_batch,
