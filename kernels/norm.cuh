@@ -1,103 +1,8 @@
-// What the norm kernels share: number formats, vector loads and stores, the sum along a row, and RMSNorm's forward.
+// What the norm kernels share: the sum along a row, and RMSNorm's forward.
 //
-// No toolkit headers, so NVRTC alone compiles it. Every operation is a correctly rounded fp32 intrinsic, which the
-// compiler may neither fuse nor reorder. A sum along a row has one order: element i is added to lane i % 2048, in
+// Every operation is correctly rounded. A sum along a row has one order: element i is added to lane i % 2048, in
 // order, and the lanes are summed as a tree of neighbours.
-
-constexpr int BLOCK = 256;
-constexpr int WARP = 32;
-constexpr int VEC = 8;  // elements a thread takes at once: one 16-byte load, or two in fp32
-
-#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK)
-
-#ifndef HOST_SHIM
-__device__ inline float half_to_float(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-__device__ inline unsigned short float_to_half(float value) {
-  unsigned short bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-}
-#endif
-
-struct Float32 {
-  using Stored = float;
-  __device__ static float widen(float value) { return value; }
-  __device__ static float narrow(float value) { return value; }
-};
-
-struct Float16 {
-  using Stored = unsigned short;
-  __device__ static float widen(Stored bits) { return half_to_float(bits); }
-  __device__ static Stored narrow(float value) { return float_to_half(value); }
-};
-
-struct BFloat16 {
-  using Stored = unsigned short;
-  __device__ static float widen(Stored bits) { return __uint_as_float((unsigned)bits << 16); }
-  __device__ static Stored narrow(float value) {
-    unsigned bits = __float_as_uint(value);
-    return value != value ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;  // to nearest, ties to even
-  }
-};
-
-// Moves as one 16-byte access. A struct of 16-bit elements would be split into eight.
-struct alignas(16) Words {
-  unsigned word[4];
-};
-
-__device__ inline bool is_aligned(const void* address) { return (unsigned long long)address % 16 == 0; }
-
-// Reads up to VEC of the `left` elements at `from`; the rest are zeros, which change no sum.
-template <class T>
-__device__ inline void load(const typename T::Stored* from, int left, float (&values)[VEC]) {
-  if (left >= VEC && is_aligned(from)) {
-    if constexpr (sizeof(*from) == 4) {
-      Words low = ((const Words*)from)[0], high = ((const Words*)from)[1];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = __uint_as_float(low.word[i]);
-        values[i + 4] = __uint_as_float(high.word[i]);
-      }
-    } else {
-      Words pairs = *(const Words*)from;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[2 * i] = T::widen(pairs.word[i] & 0xFFFF);
-        values[2 * i + 1] = T::widen(pairs.word[i] >> 16);
-      }
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < VEC; ++i) values[i] = i < left ? T::widen(from[i]) : 0.0f;
-  }
-}
-
-template <class T>
-__device__ inline void store(typename T::Stored* to, int left, const float (&values)[VEC]) {
-  if (left >= VEC && is_aligned(to)) {
-    Words out;
-    if constexpr (sizeof(*to) == 4) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) out.word[i] = __float_as_uint(values[4 * half + i]);
-        ((Words*)to)[half] = out;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) out.word[i] = T::narrow(values[2 * i]) | (unsigned)T::narrow(values[2 * i + 1]) << 16;
-      *(Words*)to = out;
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < VEC; ++i)
-      if (i < left) to[i] = T::narrow(values[i]);
-  }
-}
+#include "common.cuh"
 
 // A block takes BLOCK / threads rows, `threads` being a power of two. Lanes that a short row leaves empty
 // would add zeros, so the launch shape changes no bit.
@@ -142,7 +47,7 @@ __device__ inline float scale_of(float weight, int unit_offset) {
 template <class T>
 __device__ inline float normalize(float x, float rstd, int round_first) {
   float normalized = __fmul_rn(x, rstd);
-  return round_first ? T::widen(T::narrow(normalized)) : normalized;
+  return round_first ? rounded<T>(normalized) : normalized;
 }
 
 __device__ inline float rstd_of(float sum_of_squares, int hidden, float eps) {

@@ -1,48 +1,7 @@
-// RMSNorm and LayerNorm that also cast their result to E4M3, find its amax and count what the cast loses.
+// RMSNorm and LayerNorm that also cast their result to E4M3.
 // nemo_rl_lite/ops/norm_fp8_torch.py gives the same bits on a CPU.
-//
-// Blocks combine their findings with integer atomics, whose order changes no result.
+#include "fp8.cuh"
 #include "norm.cuh"
-
-constexpr unsigned MAGNITUDE = 0x7FFFFFFF;  // without the sign, floats order as their bits do, with NaN on top
-constexpr unsigned E4M3_MAX = 0x43E00000;   // 448
-constexpr unsigned E4M3_TINY = 0x3C800000;  // 2^-6, the least normal value
-constexpr unsigned INFINITE = 0x7F800000;
-
-// To nearest, ties to even, saturating. In integer arithmetic, since sm_80 has no such instruction.
-__device__ inline unsigned to_e4m3(float value) {
-  unsigned bits = __float_as_uint(value), sign = bits >> 24 & 0x80;
-  if (value != value) return sign | 0x7F;
-  unsigned size = min(bits & MAGNITUDE, E4M3_MAX);
-  // Floats next to 2^14 lie 2^-9 apart, as E4M3's subnormals do, so the addition rounds.
-  if (size < E4M3_TINY) return sign | (__float_as_uint(__fadd_rn(__uint_as_float(size), 0x1p14f)) & 0xF);
-  return sign | (size - ((127 - 7) << 23) + 0x7FFFF + (size >> 20 & 1)) >> 20;
-}
-
-struct Tally {
-  unsigned amax, saturated, underflowed;
-
-  __device__ void add(Tally other) {
-    amax = max(amax, other.amax);
-    saturated += other.saturated;
-    underflowed += other.underflowed;
-  }
-
-  // Every thread of the block must call this. One adds the block's tally to the buffers, which start at zero.
-  __device__ void publish(unsigned* amax_bits, unsigned long long* workspace) {
-    __shared__ Tally of_warps[BLOCK / WARP];
-    for (int step = 1; step < WARP; step *= 2)
-      add({__shfl_xor_sync(0xFFFFFFFF, amax, step), __shfl_xor_sync(0xFFFFFFFF, saturated, step),
-           __shfl_xor_sync(0xFFFFFFFF, underflowed, step)});
-    if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = *this;
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-    for (int warp = 1; warp < BLOCK / WARP; ++warp) add(of_warps[warp]);
-    atomicMax(amax_bits, amax);
-    if (saturated) atomicAdd(workspace, (unsigned long long)saturated);
-    if (underflowed) atomicAdd(workspace + 1, (unsigned long long)underflowed);
-  }
-};
 
 // Writes a norm's results both as T and as E4M3.
 template <class T>
@@ -54,22 +13,9 @@ struct Quantizer {
 
   __device__ void operator()(long long offset, int left, float (&values)[VEC]) {
     store<T>(y + offset, left, values);
-    unsigned long long codes = 0;
 #pragma unroll
-    for (int i = 0; i < VEC; ++i) {
-      float value = i < left ? T::widen(T::narrow(values[i])) : 0.0f;  // what is cast is y as stored
-      float scaled = __fmul_rn(value, scale);
-      unsigned code = to_e4m3(scaled), size = __float_as_uint(scaled) & MAGNITUDE;
-      codes |= (unsigned long long)code << 8 * i;
-      bool saturated = size > E4M3_MAX && size <= INFINITE, underflowed = value != 0 && !(code & 0x7F);
-      tally.add({__float_as_uint(value) & MAGNITUDE, saturated, underflowed});
-    }
-    unsigned char* to = data + offset;
-    if (left >= VEC && (unsigned long long)to % VEC == 0) {
-      *(unsigned long long*)to = codes;
-    } else {
-      for (int i = 0; i < VEC && i < left; ++i) to[i] = codes >> 8 * i;
-    }
+    for (int i = 0; i < VEC; ++i) values[i] = i < left ? rounded<T>(values[i]) : 0.0f;  // what is cast is y as stored
+    store_codes(data + offset, left, tally.cast<E4M3>(values, scale));
   }
 };
 
@@ -111,12 +57,6 @@ __device__ inline void layer_norm(const S* x, const S* weight, const S* bias, fl
     }
     emit(row.offset + at, hidden - at, xs);
   }
-}
-
-// In place of two memsets, so that a captured graph holds kernel nodes only.
-KERNEL fill_zeros(unsigned* amax_bits, unsigned long long* workspace) {
-  if (threadIdx.x == 0) *amax_bits = 0;
-  if (threadIdx.x < 2) workspace[threadIdx.x] = 0;
 }
 
 #define KERNELS_FOR(T, NAME)                                                                                         \

@@ -2,6 +2,7 @@
 # NOT RUN: only checked against the schema. For one GPU of 80 GB.
 policy:
   model_name: allenai/OLMo-2-0425-1B-Instruct
+  precision: bfloat16-mixed
   train_global_batch_size: 32
   max_total_sequence_length: 4096
   sequence_packing:

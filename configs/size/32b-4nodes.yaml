@@ -2,6 +2,7 @@
 # NOT RUN: only checked against the schema. For 32 GPUs of 80 GB, and 150 GB of host memory to load in.
 policy:
   model_name: Qwen/Qwen3-32B
+  precision: bfloat16-mixed
   train_global_batch_size: 256
   max_total_sequence_length: 4096
   sequence_packing:

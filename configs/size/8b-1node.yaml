@@ -2,6 +2,7 @@
 # NOT RUN: only checked against the schema. For 8 GPUs of 80 GB, and 40 GB of host memory to load in.
 policy:
   model_name: Qwen/Qwen3-8B
+  precision: bfloat16-mixed
   train_global_batch_size: 128
   max_total_sequence_length: 4096
   sequence_packing:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.batch import Group
+from nemo_rl_lite.checkpoint.store import Checkpoint
 from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.cluster.policy import Policy
 from nemo_rl_lite.losses.base import LossFunction
@@ -43,8 +44,9 @@ class Algorithm:
         """What it carries from one step to the next beside the policy, in values that JSON can hold."""
         return {}
 
-    def resume(self, step: int, state: dict[str, Any]) -> None:
-        """Called once the policy is as it was after that step."""
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Restores the policy, and what `state` gave."""
+        self.policy.restore(checkpoint.tensor_files)
 
 
 Started = TypeVar("Started", bound=Algorithm)

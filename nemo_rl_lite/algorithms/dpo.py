@@ -21,7 +21,7 @@ def prepare_dpo(config: DPOConfig, evaluates: bool = False) -> tuple[Job, Start[
     dpo, loss_fn = config.dpo, choose_loss(config, functools.partial(dpo_loss, config.dpo))
     job = prepare_job(config, evaluates)
     other = other_reference(job, dpo)
-    beside = dpo.reference if dpo.needs_reference and dpo.reference != "precomputed" and not other else None
+    beside = None if other else config.reference
 
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[DPO]:

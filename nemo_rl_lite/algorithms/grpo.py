@@ -16,12 +16,13 @@ from nemo_rl_lite.algorithms.diagnosis import explain, split_error
 from nemo_rl_lite.algorithms.job import Job, prepare_job
 from nemo_rl_lite.algorithms.rollouts import Episode, Rollouts, as_group
 from nemo_rl_lite.batch import Group
+from nemo_rl_lite.checkpoint.store import Checkpoint
 from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.cluster.policy import Policy
 from nemo_rl_lite.cluster.sampler import Sampler, choose_backend, start_workers_and_engines
 from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.errors import RunError, WorkerLost, summarize
 from nemo_rl_lite.losses.advantages import group_advantages
 from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.losses.grpo import grpo_loss
@@ -47,12 +48,13 @@ def prepare_grpo(config: GRPOConfig, evaluates: bool = False) -> tuple[Job, Star
         say("Rollouts: one step ahead of training, with importance sampling to correct for that")
     loss_fn, job = choose_loss(config, functools.partial(grpo_loss, loss)), prepare_job(config, evaluates)
     rewards.check_answers(job.dataset.train[:CHECKED_ANSWERS])
-    backend, has_kl = choose_backend(config), loss.reference_policy_kl_penalty > 0 and not evaluates
+    backend = choose_backend(config)
+    reference = None if evaluates else config.reference
 
     @contextmanager
     def start(job: Job, launch: Launch) -> Iterator[GRPO]:
         with start_workers_and_engines(config, backend, launch) as (workers, engines):
-            policy = Policy(workers, config.policy, "resident" if has_kl else None, config.grpo.seed, job.sample)
+            policy = Policy(workers, config.policy, reference, config.grpo.seed, job.sample)
             sampler = Sampler(workers, engines, config, backend, job.max_length, job.encoder.stop_ids)
             yield GRPO(config, policy, loss_fn, Rollouts(job, config, sampler, rewards, environment))
 
@@ -117,10 +119,12 @@ class GRPO(Algorithm):
     def state(self) -> dict[str, Any]:
         return {"rollout": self._ahead and asdict(self._ahead)}
 
-    def resume(self, step: int, state: dict[str, Any]) -> None:
-        if (ahead := state["rollout"]) and self.config.grpo.async_grpo.enabled:
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.sampler.sleep()
+        super().resume(checkpoint)
+        if (ahead := checkpoint.state["algorithm"]["rollout"]) and self.config.grpo.async_grpo.enabled:
             self._ahead = Rollout(**ahead | {"groups": [Group(**group) for group in ahead["groups"]]})
-        self._mismatched = self.sampler.refit(version=step)
+        self._mismatched = self.sampler.refit(version=checkpoint.step)
         self._stop_if_mismatched()
 
     def step(self, step: int, rows: list[Prompt], lr: float) -> tuple[Metrics, int]:
@@ -185,8 +189,6 @@ class GRPO(Algorithm):
             metrics = self.policy.run_batch(
                 groups, self.loss_fn, backward=True, sampling=self.sampling, again=update > 0
             )
-            if not (update or self.config.grpo.async_grpo.enabled):
-                self._explain_gap(step, in_section("train", metrics))  # while the weights are still those that sampled
             updates.append(metrics | self.policy.step(lr))
         return {name: sum(metrics[name] for metrics in updates) / len(updates) for name in updates[0]}
 
@@ -199,23 +201,27 @@ class GRPO(Algorithm):
         self._stop_if_mismatched()
         if timeouts := metrics["train/reward_timeouts"]:
             say(f"Step {step}: {timeouts} call(s) passed grpo.reward_timeout_seconds, and scored 0 or ended an episode")
-        if self.config.grpo.async_grpo.enabled:  # only between steps are the engines free
-            self._explain_gap(step, metrics)
+        self._explain_gap(step, metrics)
 
     def _explain_gap(self, step: int, metrics: Metrics) -> None:
+        """Warns once. It measures between steps, when the engines are free and no gradient takes memory."""
         error, threshold = metrics.get("train/token_mult_prob_error", 1.0), self.config.logprob_error_limit
         if self._has_explained or not error > threshold:
             return
-        self._has_explained, gap = True, metrics["train/refit_logprob_mean_abs_error"]
-        if self.sampler.takes_turns:  # so it is asleep, and a refit wakes it
-            self._mismatched = self.sampler.refit(version=step - 1)
-            self._stop_if_mismatched()
-        split = split_error(gap, self.policy, self.rollouts, (step, 0), self._prompts, self.sampling)
-        say(
-            f"Warning: at step {step}, token_mult_prob_error is {error:.7g}, over {threshold:g}. "
-            "Measured again, a token's logprob in the sampler and in the trainer differs by:\n"
-            + explain(split, self.config, self.sampler.backend)
-        )
+        self._has_explained = True
+        warning = f"Warning: at step {step}, token_mult_prob_error is {error:.7g}, over {threshold:g}."
+        gap = metrics["train/refit_logprob_mean_abs_error"]
+        try:
+            split = split_error(gap, self.policy, self.rollouts, (step, 0), self._prompts, self.sampling)
+        except WorkerLost:
+            raise
+        except Exception as failure:  # a warning must not end the run, whatever stopped the measurement
+            say(f"{warning} Its cause could not be measured: {summarize(failure)}")
+        else:
+            causes = explain(split, self.config, self.sampler.backend)
+            say(f"{warning} Measured again, a token's logprob in the sampler and in the trainer differs by:\n{causes}")
+        self._mismatched = self.sampler.refit(version=step)  # it wakes the engines, and empties their caches
+        self._stop_if_mismatched()
 
     def _stop_if_mismatched(self) -> None:
         if names := self._mismatched:

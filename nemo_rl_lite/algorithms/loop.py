@@ -7,12 +7,15 @@ from contextlib import nullcontext, suppress
 
 from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start, in_section
 from nemo_rl_lite.algorithms.job import Job
-from nemo_rl_lite.algorithms.resume import Beginning, find_beginning
+from nemo_rl_lite.algorithms.resources import check_disk, report_plan
+from nemo_rl_lite.algorithms.resume import Beginning, confirm, find_beginning
 from nemo_rl_lite.algorithms.saving import Saver
 from nemo_rl_lite.algorithms.stopping import StopRequest, deferring_signals
 from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.errors import Interrupted, ReportedError, RunError, WorkerLost
 from nemo_rl_lite.policy.optimizer import learning_rate
+from nemo_rl_lite.policy.pretrained import load_model_config
+from nemo_rl_lite.policy.sizes import measure_model
 from nemo_rl_lite.terminal import progress, say
 from nemo_rl_lite.tracking.model_card import write_model_card
 from nemo_rl_lite.tracking.run_folder import REPORT
@@ -28,9 +31,14 @@ def train(job: Job, start: Start) -> None:
         for restarts in itertools.count():
             if (beginning := find_beginning(job)).is_finished:
                 return
+            if not restarts:
+                model = measure_model(job.config.policy, load_model_config(job.config.policy.model_name))
+                check_disk(job, model)
             try:
                 with start(job, Launch(folders, restarting=restarts > 0)) as algorithm:
-                    _run(algorithm, beginning, stop)
+                    if not restarts:
+                        report_plan(job, model, algorithm.policy)
+                    _run(algorithm, confirm(job, beginning, algorithm.policy.checksums), stop)
                 break
             except WorkerLost as loss:
                 if stop.number:
@@ -47,8 +55,7 @@ def train(job: Job, start: Start) -> None:
 def _run(algorithm: Algorithm, beginning: Beginning, stop: StopRequest) -> None:
     job, record, saver = algorithm.job, beginning.record, Saver(algorithm.job, algorithm.policy, beginning)
     if checkpoint := beginning.checkpoint:
-        algorithm.policy.restore(checkpoint.tensor_files)
-        algorithm.resume(checkpoint.step, checkpoint.state["algorithm"])
+        algorithm.resume(checkpoint)
     with tracking(job.config, job.folder, record, beginning.step, job.total_steps) as log:
         job.checkpoints.tidy()
         if not checkpoint and (metrics := _validate(algorithm, 0)):

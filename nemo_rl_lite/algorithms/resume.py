@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_lite.algorithms.job import Job
-from nemo_rl_lite.checkpoint.store import FORMAT, Checkpoint, check_format
+from nemo_rl_lite.checkpoint.store import FORMAT, Checkpoint, Hasher, check_format
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.errors import InputError
 from nemo_rl_lite.policy.pretrained import model_fingerprint
@@ -61,7 +61,7 @@ def _check_same_run(earlier: dict[str, Any], now: dict[str, Any], where: str) ->
 
 
 def find_beginning(job: Job) -> Beginning:
-    """It writes nothing."""
+    """It writes nothing, and reads no tensors: `confirm` does, once there are workers to share that."""
     folder, steps = job.folder.path, job.total_steps
     settings = redacted(job.config.model_dump(mode="json") | {"output_dir": str(folder)})
     now = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "identity": _identity(job), "settings": settings}
@@ -79,7 +79,7 @@ def find_beginning(job: Job) -> Beginning:
         say(f"The run in {folder} has finished its {steps} steps; more steps and epochs would extend it")
         return Beginning(now, is_finished=True)
 
-    if not (checkpoint := job.checkpoints.latest()):
+    if not (checkpoint := job.checkpoints.latest(hasher=None)):
         has_got_far = {"saved_step", "exported_step"} & earlier.keys()
         if has_got_far or (earlier and not earlier["settings"]["checkpointing"]["enabled"]):
             raise InputError(
@@ -90,7 +90,12 @@ def find_beginning(job: Job) -> Beginning:
             say(f"Starting the run in {folder} again, since it stopped before its first checkpoint")
         return Beginning(now)
 
-    saved = checkpoint.state["run"]
+    _check_checkpoint(job, checkpoint, now)
+    return Beginning(now, checkpoint)
+
+
+def _check_checkpoint(job: Job, checkpoint: Checkpoint, now: dict[str, Any]) -> None:
+    folder, steps, saved = job.folder.path, job.total_steps, checkpoint.state["run"]
     _check_same_run(saved, now, str(checkpoint.path))
     if saved["id"] != now["id"] and not checkpoint.path.is_relative_to(folder):
         raise InputError(
@@ -99,7 +104,17 @@ def find_beginning(job: Job) -> Beginning:
         )
     if checkpoint.step > steps:
         raise InputError(f"{checkpoint.path} is past the end of this run, which has {steps} steps; raise max_num_steps")
-    say(f"Resuming from {checkpoint.path}, after step {checkpoint.step} of {steps}")
-    if changed := list(_changes(saved, now).values()):
+
+
+def confirm(job: Job, beginning: Beginning, hasher: Hasher) -> Beginning:
+    """Verifies the checkpoint's tensors, and goes back to an earlier one if they are damaged."""
+    if not beginning.checkpoint:
+        return beginning
+    checkpoint = job.checkpoints.latest(hasher)
+    if checkpoint is None:
+        raise InputError(f"{beginning.checkpoint.path} was removed while the workers started")
+    _check_checkpoint(job, checkpoint, beginning.record)
+    say(f"Resuming from {checkpoint.path}, after step {checkpoint.step} of {job.total_steps}")
+    if changed := list(_changes(checkpoint.state["run"], beginning.record).values()):
         say(f"  changed since: {', '.join(changed)}")
-    return Beginning(now, checkpoint)
+    return Beginning(beginning.record, checkpoint)

@@ -7,12 +7,12 @@ import math
 import re
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.checkpoint.tensors import file_name, sha256
+from nemo_rl_lite.checkpoint.tensors import checksums_of, file_name
 from nemo_rl_lite.config.schema import CheckpointingConfig
 from nemo_rl_lite.durable import publish_folder, remove_folder
 from nemo_rl_lite.errors import InputError
@@ -20,6 +20,8 @@ from nemo_rl_lite.terminal import say
 
 FORMAT = 1
 STATE, CHECKSUMS = "state.json", "SHA256SUMS"
+
+Hasher = Callable[[list[Path]], list[str | OSError]]
 
 
 @dataclass(frozen=True)
@@ -45,19 +47,25 @@ def check_format(record: dict[str, Any], path: Path) -> None:
         raise InputError(f"{path} has format {record['format']}, and this version reads up to {FORMAT}; upgrade it")
 
 
-def _verified(path: Path) -> Checkpoint:
-    def verify(file: Path) -> None:
-        if sha256(file) != listed.get(file.name):
+def _verify(path: Path, files: list[Path], hasher: Hasher) -> None:
+    lines = (path / CHECKSUMS).read_text(errors="replace")
+    listed = {name: checksum for checksum, name in re.findall(r"(\w+)  (\S+)", lines)}
+    for file, checksum in zip(files, hasher(files), strict=True):
+        if isinstance(checksum, OSError):
+            raise _Damaged(f"{file.name}: {checksum.strerror}")
+        if checksum != listed.get(file.name):
             raise _Damaged(f"{file.name} does not match {CHECKSUMS}")
 
+
+def _verified(path: Path, hasher: Hasher | None) -> Checkpoint:
     try:
-        lines = (path / CHECKSUMS).read_text(errors="replace")
-        listed = {name: checksum for checksum, name in re.findall(r"(\w+)  (\S+)", lines)}
-        verify(path / STATE)
+        _verify(path, [path / STATE], checksums_of)
         checkpoint = Checkpoint(path, json.loads((path / STATE).read_bytes()))
         check_format(checkpoint.state, path)
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(verify, checkpoint.tensor_files))
+        size = sum(file.stat().st_size for file in checkpoint.tensor_files)
+        if hasher:
+            say(f"Verifying the {size / 2**30:.3g} GiB of {path}")
+            _verify(path, checkpoint.tensor_files, hasher)
     except OSError as error:
         raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
     return checkpoint
@@ -72,14 +80,15 @@ class CheckpointStore:
         found = [path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
         return sorted(found, key=lambda path: -int(path.name.removeprefix("step_")))
 
-    def latest(self) -> Checkpoint | None:
-        """The newest that is whole. It changes nothing."""
-        self._damaged = []
+    def latest(self, hasher: Hasher | None = checksums_of) -> Checkpoint | None:
+        """The newest that is whole. With no `hasher`, its tensor files need only be there. It changes nothing."""
+        reported, self._damaged = self._damaged, []
         for path in self._newest_first():
             try:
-                return _verified(path)
+                return _verified(path, hasher)
             except _Damaged as damage:
-                say(f"Warning: the checkpoint {path} is damaged: {damage}")
+                if path not in reported:
+                    say(f"Warning: the checkpoint {path} is damaged: {damage}")
                 self._damaged.append(path)
         if self._damaged:
             raise InputError(f"every checkpoint in {self.folder} is damaged; restore one, or name another output_dir")

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,13 @@ def file_name(rank: int) -> str:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums_of(files: list[Path]) -> list[str | OSError]:
+    """Each file's checksum, or what kept it from being read."""
+    with ThreadPoolExecutor() as threads:
+        hashing = [threads.submit(sha256, file) for file in files]
+    return [error if isinstance(error := one.exception(), OSError) else one.result() for one in hashing]
 
 
 def write_parts(path: Path, parts: dict[str, Part]) -> str:

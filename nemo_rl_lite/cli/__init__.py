@@ -14,12 +14,14 @@ from nemo_rl_lite.errors import Interrupted, ReportedError
 from nemo_rl_lite.terminal import say, say_error
 
 
-def _carry_out(command: str, config: RunConfig) -> None:
-    from nemo_rl_lite.algorithms import api, preview
+def _carry_out(arguments: argparse.Namespace, config: RunConfig) -> None:
+    from nemo_rl_lite.algorithms import api, planning, preview
 
-    if command == "preview":
+    if arguments.command == "plan":
+        planning.run_plan(config, arguments.gpu_memory, arguments.json)
+    elif arguments.command == "preview":
         preview.run_preview(config)
-    elif command == "eval":
+    elif arguments.command == "eval":
         say(json.dumps({name: value if math.isfinite(value) else None for name, value in api.evaluate(config).items()}))
     else:
         api.run(config)
@@ -34,13 +36,14 @@ def _with_configs(arguments: argparse.Namespace) -> None:
         documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
         sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
         return
+    is_quiet = arguments.command == "plan" and arguments.json  # so that a program can read the output
     for number, config in enumerate(configs, 1):
-        if arguments.multirun:
+        if arguments.multirun and not is_quiet:
             say(f"Run {number} of {len(configs)}" + f": {config.output_dir}" * (arguments.command == "train"))
         names_data = config.data.train.is_named or config.data.validation.is_named
-        if not names_data and (tuned := builtin_defaults(config.algorithm)):
+        if not (names_data or is_quiet) and (tuned := builtin_defaults(config.algorithm)):
             say(f"Defaults for the built-in data: {', '.join(f'{key}={value}' for key, value in leaves(tuned))}")
-        _carry_out(arguments.command, config)
+        _carry_out(arguments, config)
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nemo_rl_lite.config.algorithms import SCHEMAS
@@ -10,6 +11,7 @@ from nemo_rl_lite.config.validate import leaves
 
 _COMMANDS = {
     "preview": "Show the data as a run would read it, without loading any weights.",
+    "plan": "Estimate a job's GPU memory, host memory and disk, and say what to change if it does not fit.",
     "eval": "Score a model on the validation data. The last line is the metrics, as JSON.",
     "report": "Write one HTML page on a run, or one that compares several.",
     "workspace": "Save a wandb workspace with the sections Training, Numerics and Speed.",
@@ -26,6 +28,13 @@ def _epilog(words: Sequence[str], command: str) -> str | None:
         return f"keys, with their defaults:\n{keys}\n\n{groups}"
     others = "\n".join(f"  nemo-rl-lite {name:10} {text}" for name, text in _COMMANDS.items())
     return "With an algorithm, --help lists its keys." + f"\n\nother commands:\n{others}" * (command == "train")
+
+
+def _gibibytes(text: str) -> float:
+    with suppress(ValueError):
+        if 0.001 <= float(text) < 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"should be a number of GiB, such as 80, got {text!r}")
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -50,5 +59,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         add("--config", type=Path, metavar="FILE", help="a YAML file, over the defaults and under overrides")
         add("--cfg", choices=["job"], help="print the resolved config instead of running")
         add("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B,... in turn")
+    if command == "plan":
+        add("--gpu-memory", type=_gibibytes, default=80, metavar="GIB", help="of one GPU; default: %(default)s")
+        add("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(command=command)
     return parser.parse_intermixed_args(words[command != "train" :])

@@ -14,13 +14,12 @@ import torch
 from nemo_rl_lite.batch import Group, Pack, Totals, plan_packs
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, WorkerGroup, local_workers
 from nemo_rl_lite.cluster.ray_session import ray_session
-from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig
+from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig, Reference
 from nemo_rl_lite.losses.base import LossFunction
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.mesh import check_sizes
 from nemo_rl_lite.policy.pretrained import absolute_name, load_model_config
 from nemo_rl_lite.policy.scaling import ROLES
-from nemo_rl_lite.policy.worker import Reference
 from nemo_rl_lite.terminal import say
 
 
@@ -42,13 +41,15 @@ class Policy:
         self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int, sample: Sequence[Group]
     ) -> None:
         """FP8 measures its first scales on the `sample`."""
-        self._workers, self._config, self._packing_seconds = workers, config, 0.0
+        self.workers, self._config, self._packing_seconds = workers, config, 0.0
         check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
         self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
         say("Loading the weights, and checking the patched model against the stock one")
         config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
         report = workers.call("load", config, reference, seed)[0]
         self._shares_prompts = report.shares_prompts
+        self.gpu_bytes: int | None = report.gpu_bytes
+        self.host_bytes: int = report.host_bytes
         self.precision_metrics = {
             f"precision/{part}/{role}_bits": 8.0 * dtype.itemsize
             for part, roles in report.dtypes.items()
@@ -62,14 +63,14 @@ class Policy:
     def _plan(self, groups: Sequence[Group]) -> list[list[Pack]]:
         limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
         started = time.perf_counter()
-        plan = plan_packs(groups, self._workers.size // self._replica_size, *limits, self._shares_prompts)
+        plan = plan_packs(groups, self.workers.size // self._replica_size, *limits, self._shares_prompts)
         self._packing_seconds += time.perf_counter() - started
         return plan
 
     def _run(self, method: str, plan: list[list[Pack]], *arguments: Any) -> list[Any]:
         """The ranks of a replica get the same packs and give the same result, so there is one for each replica."""
         each = [packs for packs in plan for _ in range(self._replica_size)]
-        return self._workers.call(method, *arguments, each=each)[:: self._replica_size]
+        return self.workers.call(method, *arguments, each=each)[:: self._replica_size]
 
     def run_batch(
         self,
@@ -111,9 +112,9 @@ class Policy:
 
     def step(self, lr: float) -> dict[str, float]:
         """Applies the gradient of the batches run since the last step, and returns the update's metrics."""
-        metrics = self._workers.call("step", lr)[0]
+        metrics = self.workers.call("step", lr)[0]
         if self._config.fp8_cfg.enabled:
-            for role, (*lost, count) in zip(ROLES, np.sum(self._workers.call("fp8_counts"), 0).tolist(), strict=True):
+            for role, (*lost, count) in zip(ROLES, np.sum(self.workers.call("fp8_counts"), 0).tolist(), strict=True):
                 metrics[f"fp8_saturation/{role}"], metrics[f"fp8_underflow/{role}"] = (n / max(count, 1) for n in lost)
         return metrics
 
@@ -122,10 +123,10 @@ class Policy:
         """Yields a step's speed metrics, which are filled in at its end. A phase takes its slowest worker's time."""
         metrics: dict[str, float] = {}
         started, self._packing_seconds = time.perf_counter(), 0.0
-        self._workers.call("begin_measuring", trace)
+        self.workers.call("begin_measuring", trace)
         yield metrics
         seconds = time.perf_counter() - started
-        phases, flops, rates, peaks = zip(*self._workers.call("end_measuring"), strict=True)
+        phases, flops, rates, peaks = zip(*self.workers.call("end_measuring"), strict=True)
         metrics |= {f"timing/train/{name}": max(own[name] for own in phases) for name in phases[0]}
         metrics |= {
             "timing/train/packing": self._packing_seconds,
@@ -136,15 +137,21 @@ class Policy:
         }
 
     def begin_save(self, folder: Path) -> None:
-        self._workers.call("begin_save", folder)
+        self.workers.call("begin_save", folder)
 
     def save_outcomes(self, wait: bool) -> list[Any]:
         """For each worker its file's checksum, an OSError, or None while it is still writing."""
-        return self._workers.call("save_outcome", wait)
+        return self.workers.call("save_outcome", wait)
+
+    def checksums(self, files: list[Path]) -> list[str | OSError]:
+        """Hashes the files on the workers, side by side."""
+        count = self.workers.size
+        shares = self.workers.call("checksums", each=[files[rank::count] for rank in range(count)])
+        return [shares[index % count][index // count] for index in range(len(files))]
 
     def restore(self, files: list[Path]) -> None:
-        for note in self._workers.call("restore", files)[0]:
+        for note in self.workers.call("restore", files)[0]:
             say(note)
 
     def export(self, folder: Path) -> None:
-        self._workers.call("export", folder)
+        self.workers.call("export", folder)

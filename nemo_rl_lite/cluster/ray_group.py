@@ -16,7 +16,7 @@ from nemo_rl_lite.errors import OUT_OF_MEMORY, ReportedError, RunError, WorkerLo
 
 START_UP_SECONDS = 1800  # on top of the deadline, for imports, downloads and compiling
 NODE_LOSS_SECONDS = 20  # within which Ray notices that a node is gone
-_START_UP = ("__ray_call__", "connect", "load", "calibrate_fp8", "open_link", "restore")
+_START_UP = ("__ray_call__", "connect", "load", "calibrate_fp8", "open_link", "checksums", "restore")
 _CUT_OFF = re.compile(r"gloo|NCCL|Dist(Backend|Network|Store)Error|EngineDeadError")
 
 

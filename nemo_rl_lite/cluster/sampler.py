@@ -89,7 +89,9 @@ class Sampler:
         self.dtype, reason = _sampler_dtype(config, engines)
         say(f"Sampler's dtype: {str(self.dtype).removeprefix('torch.')}, {reason}")
         model, tokenizer = absolute_name(policy.model_name), absolute_name(policy.tokenizer.name or policy.model_name)
-        self._free_gpus()
+        if self.takes_turns:
+            say("Colocated: the policy and its optimizer wait in host memory while the engines sample")
+        self._offload_policy()
         engines.call(
             "load", EngineConfig(model, tokenizer, engines.on_gpus, self.dtype, max_length, stop_ids, policy.generation)
         )
@@ -120,18 +122,19 @@ class Sampler:
         opened()
         return link.kind
 
-    def _free_gpus(self) -> None:
+    def _offload_policy(self) -> None:
         if self.takes_turns:
-            self._workers.call("release_cached_memory")
+            self._workers.call("offload")
 
     def sleep(self) -> None:
-        """Until the next refit. It matters only where the engines and the policy share GPUs."""
+        """Hands shared GPUs back to the policy, until the next refit."""
         if self.takes_turns:
             self._engines.call("sleep")
+            self._workers.call("onload")
 
     def refit(self, version: int) -> list[str]:
         """Returns the names of the tensors that some engine does not hold as they were sent."""
-        self._free_gpus()
+        self._offload_policy()
         self._engines.call("begin_refit")
         sent: dict[str, int] = {}
         for index in range(len(self._bucket_sizes)):
@@ -140,7 +143,8 @@ class Sampler:
             sent |= offers[0].checksums
             self._engines.call("load_bucket", replace(offers[0], handles=handles))
         self._workers.call("release_bucket")
-        self._free_gpus()
+        if self.takes_turns:
+            self._workers.call("release_cached_memory")
         mismatched = self._engines.call("finish_refit", version, sent, self._wire_dtype)
         return list(dict.fromkeys(name for names in mismatched for name in names))
 

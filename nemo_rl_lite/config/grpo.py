@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Number, Positive, Section
-from nemo_rl_lite.config.schema import PolicyConfig, Precision, RunConfig, ScheduleConfig
+from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig, ScheduleConfig
 
 Share = Annotated[Positive, Field(le=1)]
 
@@ -147,6 +147,10 @@ class GRPOConfig(RunConfig):
     @property
     def rows_per_step(self) -> int:
         return self.grpo.num_prompts_per_step
+
+    @property
+    def reference(self) -> Reference:
+        return "resident" if self.loss_fn.reference_policy_kl_penalty > 0 else None
 
     @property
     def logprob_error_limit(self) -> float:

@@ -8,6 +8,7 @@ from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNega
 from nemo_rl_lite.config.data import DataConfig
 
 Precision = Literal["float32", "bfloat16-mixed", "bfloat16"]
+Reference = Literal["resident", "offloaded"] | None  # where the workers hold one
 
 
 class ScheduleConfig(Section):
@@ -121,8 +122,16 @@ class DTensorConfig(Section):
     cpu_offload: bool = False
     """Keep weights, gradients and the optimizer in host memory."""
     activation_checkpointing: bool = False
-    """Recompute each layer in backward, to save memory."""
+    """Recompute layers in backward, to save memory."""
+    recomputed_layers: Count | None = None
+    """How many; null is as few as a GPU's memory allows, and all on a CPU."""
     lora_cfg: LoraConfig = LoraConfig()
+
+    @model_validator(mode="after")
+    def _recomputing_is_on(self) -> Self:
+        if self.recomputed_layers and not self.activation_checkpointing:
+            raise ValueError("recomputed_layers needs activation_checkpointing=true")
+        return self
 
 
 class Fp8Config(Section):
@@ -249,8 +258,28 @@ class RunConfig(Section):
     def rows_per_step(self) -> int:
         return self.policy.train_global_batch_size
 
+    @property
+    def reference(self) -> Reference:
+        return None
+
+    @property
+    def unsplit_sequences(self) -> int:
+        """How many of an example's sequences must lie in one pack, even if that is then over its budget."""
+        return 1
+
 
 class DPOConfig(RunConfig):
     algorithm = "dpo"
 
     dpo: DPOSection = DPOSection()
+
+    @property
+    def reference(self) -> Reference:
+        dpo = self.dpo
+        if not dpo.needs_reference or dpo.reference == "precomputed" or dpo.reference_model_name:
+            return None
+        return dpo.reference
+
+    @property
+    def unsplit_sequences(self) -> int:
+        return 2

@@ -44,7 +44,7 @@ class Engine(Protocol):
         """Without `use_cache`, nothing that an earlier call computed is reused."""
 
     def sleep(self) -> None:
-        """Gives the GPU's memory up until the next refit."""
+        """Gives up the GPU's memory, and with it the weights, until the next refit."""
 
     def open_link(self, link: Link) -> None: ...
 

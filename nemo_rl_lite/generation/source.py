@@ -1,6 +1,6 @@
 """The policy's side of generation: it streams its weights out, and measures what rounding does to its logprobs."""
 
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,7 @@ from nemo_rl_lite.batch import Pack
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.policy.loading import copy_weights
-from nemo_rl_lite.policy.shard import Dtypes
+from nemo_rl_lite.policy.shard import move
 from nemo_rl_lite.policy.weights import stock_names, whole_weight
 from nemo_rl_lite.policy.worker import PolicyWorker
 
@@ -69,6 +68,22 @@ class SourceWorker(PolicyWorker):
     def release_cached_memory(self) -> None:
         torch.cuda.empty_cache()
 
+    def offload(self) -> None:
+        """Leaves the GPU to an engine. Refits, saves and exports work from host memory, but no forward pass does."""
+        self._move(torch.device("cpu"))
+        self.release_cached_memory()
+
+    def onload(self) -> None:
+        self._move(self.device)
+
+    def _move(self, device: torch.device) -> None:
+        if self.config.dtensor_cfg.cpu_offload:  # all of it lives in host memory anyway
+            return
+        for scorer in filter(None, (self.policy, self.reference)):
+            move(scorer, device)
+        self.optimizer.follow_weights()
+        torch.cuda.synchronize()
+
     def measure_distances(self, packs: list[Pack], sampling: Sampling, sampler_dtype: torch.dtype | None) -> Distances:
         """The packs hold the sampler's logprobs. With no `sampler_dtype`, rounding is not measured."""
         packs = [pack.to(self.device) for pack in packs]
@@ -87,8 +102,5 @@ class SourceWorker(PolicyWorker):
         return Distances(distance(sampled, trained), distance(trained, exact), distance(rounded, exact))
 
     def _score_in(self, dtype: torch.dtype, packs: list[Pack], sampling: Sampling) -> list[Tensor]:
-        """Through a passing copy of the policy, since FSDP fixes a model's compute dtype."""
-        copy, _ = self.new_scorer(self.config.model_copy(update={"compile": False}), Dtypes(dtype, dtype), False)
-        copy.transform = replace(copy.transform, rounded_to=dtype)  # samplers round their logits, and we do not
-        copy_weights(self.policy, copy, self.dtypes.compute)
-        return [scores.filtered for scores in self.score(copy, packs, sampling)]
+        with self.policy.computing_in(dtype), self.fp8.switched_off() if self.fp8 else nullcontext():
+            return [scores.filtered for scores in self.score(self.policy, packs, sampling)]

@@ -128,14 +128,17 @@ class TransformersEngine:
         return any(stop in tail for stop in self._stops)
 
     def sleep(self) -> None:
-        self.model.cpu()
+        for parameter in self.model.parameters():
+            parameter.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
 
     def open_link(self, link: Link) -> None:
         self.transport = Transport(link, self.device)
 
     def begin_refit(self) -> None:
-        self.model.to(self.device)
+        for parameter in self.model.parameters():
+            if not parameter.untyped_storage().nbytes():
+                parameter.untyped_storage().resize_(parameter.nbytes)
 
     @torch.no_grad()
     def load_bucket(self, bucket: Bucket) -> None:

@@ -103,7 +103,7 @@ class VllmEngine:
         ]
 
     def sleep(self) -> None:
-        self.llm.sleep(level=1)
+        self.llm.sleep(level=2)  # level 1 would pin in host memory the weights that the refit replaces
         self._asleep = True
 
     def open_link(self, link: Link) -> None:

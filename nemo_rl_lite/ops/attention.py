@@ -1,99 +1,121 @@
-"""Attention over a pack's segments, three ways. Tensors are (rows, heads, width), and keys may have fewer heads.
+"""Attention over a pack's segments, in memory that is linear in its rows.
 
-`by_segment` takes any mask, and is the oracle of the other two, which are causal and take a whole pack in one call.
+Tensors are (rows, heads, width), and keys may have fewer heads. `by_blocks` takes any mask on any device, and is the
+oracle of `on_cpu` and of ops/flash.py.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_lite.batch import Segment, to_device
-from nemo_rl_lite.errors import summarize
 from nemo_rl_lite.ops import heap, native
+from nemo_rl_lite.ops.contexts import Contexts
 
 GRADIENT_PARTS = 4  # with the key heads, how many threads the CPU's backward pass can use
+BLOCK_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # that `by_blocks` holds at once
 
 
-class Contexts:
-    """Which rows each segment attends to: those of the segments that it continues, and then its own."""
+class _Block(NamedTuple):
+    """Some of one segment's queries, and the keys that they can see."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.segments, self.device = segments, device
-        self.lengths = [segment.length for segment in segments]
-        self.starts = [0, *accumulate(self.lengths)]
-        self.chains: list[list[int]] = []
-        for own, segment in enumerate(segments):
-            self.chains.append([own] if segment.parent is None else [*self.chains[segment.parent], own])
-        self.key_counts = [sum(self.lengths[part] for part in chain) for chain in self.chains]
-
-    def masks(self, is_visible: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-        """For each segment, by a rule over the positions of queries and keys."""
-        positions = [torch.arange(count, device=self.device) for count in self.key_counts]
-        return [is_visible(keys[-n:, None], keys[None]) for keys, n in zip(positions, self.lengths, strict=True)]
-
-    @functools.cached_property
-    def causal_masks(self) -> list[Tensor | None]:
-        """None where SDPA's own top-left mask is right."""
-        return [None if len(chain) == 1 else m for chain, m in zip(self.chains, self.masks(torch.ge), strict=True)]
-
-    @functools.cached_property
-    def table(self) -> Tensor:
-        """As kernels/cpu/attention.cpp reads it."""
-        rows = zip(self.starts, self.segments, self.key_counts, strict=False)
-        return torch.tensor(
-            [[start, n, -1 if parent is None else parent, keys - n] for start, (n, parent), keys in rows]
-        )
-
-    @functools.cached_property
-    def varlen_indices(self) -> list[Tensor]:
-        """Every segment's keys' rows end to end, and the offsets of its queries and of its keys."""
-        rows = torch.cat([torch.arange(*self.starts[part : part + 2]) for chain in self.chains for part in chain])
-        offsets = [torch.tensor(ends, dtype=torch.int32) for ends in (self.starts, [0, *accumulate(self.key_counts)])]
-        return [to_device(indices, self.device) for indices in (rows, *offsets)]
+    queries: slice
+    keys: list[slice]
+    visible: Tensor
 
 
-def _ungrouped(q: Tensor, *others: Tensor) -> list[Tensor]:
-    return [t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in others]
+def _blocks(contexts: Contexts, q: Tensor) -> Iterator[_Block]:
+    for segment, length in enumerate(contexts.lengths):
+        longest = contexts.positions[segment] + length
+        size = max(1, BLOCK_SCORES[q.device.type] // (q.shape[1] * longest))
+        for start in range(0, length, size):
+            stop, offset = min(start + size, length), contexts.starts[segment]
+            keys = contexts.key_spans(segment, start, stop)
+            visible = contexts.visible(segment, stop, stop - start, sum(span.stop - span.start for span in keys))
+            yield _Block(slice(offset + start, offset + stop), keys, visible)
 
 
-def by_segment(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    contexts: Contexts,
-    scale: float,
-    masks: Sequence[Tensor | None] | None = None,
-    softcap: float | None = None,
+def _by_key_head(rows: Tensor, key_heads: int) -> Tensor:
+    """From (rows, heads, width) to (key heads, heads in a group x rows, width)."""
+    return rows.transpose(0, 1).reshape(key_heads, -1, rows.shape[2])
+
+
+def _by_row(grouped: Tensor, heads: int) -> Tensor:
+    return grouped.reshape(heads, -1, grouped.shape[2]).transpose(0, 1)
+
+
+def _context(block: _Block, rows: Tensor) -> Tensor:
+    return torch.cat([rows[span] for span in block.keys]).transpose(0, 1)
+
+
+def _add_to_context(block: _Block, total: Tensor, gradient: Tensor) -> None:
+    parts = gradient.transpose(0, 1).split([span.stop - span.start for span in block.keys])
+    for span, part in zip(block.keys, parts, strict=True):
+        total[span] += part
+
+
+def _scores(queries: Tensor, keys: Tensor, scale: float, softcap: float | None) -> Tensor:
+    scores = (queries @ keys.mT).float()
+    return scores.mul_(scale) if softcap is None else scores.mul_(scale / softcap).tanh_().mul_(softcap)
+
+
+def _softmax(scores: Tensor, visible: Tensor) -> Tensor:
+    return torch.where(visible, scores.view(-1, *visible.shape), -torch.inf).softmax(-1).view_as(scores)
+
+
+class _ByBlocks(torch.autograd.Function):
+    """Keeps no scores: backward computes each block's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, cap: float | None
+    ) -> Tensor:
+        output = v.new_empty(*q.shape[:2], v.shape[2])
+        for block in () if q.is_meta else _blocks(contexts, q):
+            scores = _scores(_by_key_head(q[block.queries], k.shape[1]), _context(block, k), scale, cap)
+            shares = _softmax(scores, block.visible).to(v.dtype)
+            output[block.queries] = _by_row(shares @ _context(block, v), q.shape[1])
+        ctx.settings = contexts, scale, cap
+        ctx.save_for_backward(q, k, v, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output = ctx.saved_tensors
+        contexts, scale, cap = ctx.settings
+        dq = torch.empty_like(q)
+        dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (k, v))
+        for block in _blocks(contexts, q):
+            queries, y, dy = (_by_key_head(rows[block.queries], k.shape[1]) for rows in (q, output, grads[0]))
+            keys = _context(block, k)
+            scores = _scores(queries, keys, scale, cap)
+            shares = _softmax(scores, block.visible)
+            mean = (dy.float() * y).sum(-1, keepdim=True)
+            d_scores = (dy @ _context(block, v).mT).float().sub_(mean).mul_(shares).mul_(scale)
+            if cap is not None:
+                d_scores.mul_(scores.div_(cap).square_().neg_().add_(1))
+            d_scores = d_scores.to(q.dtype)
+            dq[block.queries] = _by_row(d_scores @ keys, q.shape[1])
+            _add_to_context(block, dk, d_scores.mT @ queries)
+            _add_to_context(block, dv, shares.to(v.dtype).mT @ dy)
+        return dq, dk.to(k.dtype), dv.to(v.dtype), None, None, None
+
+
+def by_blocks(
+    q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None
 ) -> Tensor:
-    """Without `masks`, it is causal."""
-    if softcap is not None or q.is_cuda:  # CUDA's masked kernel takes no grouped heads
-        k, v = _ungrouped(q, k, v)
-    queries, keys, values = (tensor.transpose(0, 1)[None].split(contexts.lengths, dim=2) for tensor in (q, k, v))
-    outputs = []
-    for query, chain, visible in zip(queries, contexts.chains, masks or contexts.causal_masks, strict=True):
-        key, value = (torch.cat([parts[part] for part in chain], dim=2) for parts in (keys, values))
-        if softcap is None:
-            options = {"is_causal": visible is None, "enable_gqa": q.shape[1] != k.shape[1]}
-            output = F.scaled_dot_product_attention(query, key, value, visible, scale=scale, **options)
-        else:
-            scores = torch.tanh(query @ key.mT * (scale / softcap)) * softcap
-            if visible is None:
-                visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
-            output = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ value
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+    """PyTorch's products, on a block of queries at a time."""
+    return _ByBlocks.apply(q, k, v, contexts, scale, softcap)
 
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, table: Tensor, scale: float) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float) -> Tensor:
         output, statistics = heap.empty(*q.shape), q.new_empty(*q.shape[:2], 2)
-        ctx.layout = table, len(table), q.shape[1], k.shape[1], q.shape[2], scale
+        sizes = len(contexts.table), q.shape[1], k.shape[1], q.shape[2], contexts.window or len(q)
+        ctx.layout = contexts.table, *sizes, scale, softcap
         native.call("attention", *ctx.layout, q, k, v, output, statistics)
         ctx.save_for_backward(q, k, v, output, statistics)
         return output
@@ -103,47 +125,16 @@ class _CpuAttention(torch.autograd.Function):
         q, k, *_ = saved = ctx.saved_tensors
         dq, (dk, dv) = heap.empty(*q.shape), heap.empty(2, GRADIENT_PARTS, *k.shape).zero_()
         native.call("attention_backward", *ctx.layout, *saved, grads[0].contiguous(), dq, dk, dv, len(dk), k.numel())
-        return dq, functools.reduce(torch.add, dk), functools.reduce(torch.add, dv), None, None
+        return dq, functools.reduce(torch.add, dk), functools.reduce(torch.add, dv), None, None, None
 
 
-def on_cpu(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float) -> Tensor:
-    """For tensors that `native.serves`."""
+def on_cpu(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None) -> Tensor:
+    """For tensors that `native.serves`, and contexts with no rule."""
     if (
         k.shape != v.shape
         or q.shape[1] % k.shape[1]
         or {q.shape[::2], k.shape[::2]} != {(contexts.starts[-1], k.shape[2])}
     ):
         raise ValueError(f"its queries, keys and values do not fit the pack: {q.shape}, {k.shape}, {v.shape}")
-    return _CpuAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), contexts.table, float(scale))
-
-
-def varlen(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float) -> Tensor:
-    """FlashAttention, whose causal mask is bottom-right, with a copy of its context's keys for each segment."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    rows, *offsets = contexts.varlen_indices
-    # Unlike indexing, an embedding lookup adds up a repeated row's gradients in a fixed order.
-    k, v = _ungrouped(q, *(F.embedding(rows, t.flatten(1)).unflatten(1, t.shape[1:]) for t in (k, v)))
-    longest = max(contexts.lengths), max(contexts.key_counts)
-    return varlen_attn(q.contiguous(), k, v, *offsets, *longest, scale=scale, window_size=(-1, 0))  # type: ignore
-
-
-@functools.cache
-def varlen_obstacle(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
-    """Why `varlen` cannot be used, if it fails or its result or gradients differ from the oracle's on a small pack."""
-    if dtype == torch.float32:
-        return "FlashAttention takes no float32"
-    contexts = Contexts([Segment(9, None), Segment(140, 0), Segment(3, 1), Segment(21, 1), Segment(1, None)], device)
-    noise = torch.randn(4, contexts.starts[-1], 2, width, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    results = []
-    try:
-        # The caller's hooks may discard what is saved.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            for attend in (varlen, by_segment):
-                q, k, v = (tensor.clone().requires_grad_() for tensor in (noise[0], *noise[1:3, :, :1]))
-                output = attend(q, k, v, contexts, 0.5 * width**-0.5)
-                results.append([t.float() for t in (output, *torch.autograd.grad(output, (q, k, v), noise[3]))])
-    except Exception as error:  # torch refuses a card, a width or an option with errors of many kinds
-        return f"FlashAttention failed: {summarize(error)}"
-    agrees = all((got - want).norm() < 0.03 * want.norm() for got, want in zip(*results, strict=True))
-    return None if agrees else "FlashAttention disagrees with it"
+    tensors = (tensor.contiguous() for tensor in (q, k, v))
+    return _CpuAttention.apply(*tensors, contexts, float(scale), float(softcap or 0))

@@ -22,8 +22,9 @@ def needs_widening(device: torch.device, dtype: torch.dtype) -> bool:
 def product(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """Of two matrices, in fp32. Only a GPU takes narrower ones. `add_to` is contiguous, and is changed in place."""
     if a.dtype != torch.float32:
-        wide = torch.mm(a, b, out_dtype=torch.float32)
-        return wide if add_to is None else add_to.add_(wide)
+        if add_to is None:
+            return torch.mm(a, b, out_dtype=torch.float32)
+        return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
     (rows, depth), (b_depth, columns) = a.shape, b.shape
     if not native.serves(a, b) or depth != b_depth:  # torch words the mismatch
         return a @ b if add_to is None else add_to.addmm_(a, b)

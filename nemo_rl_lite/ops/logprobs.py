@@ -1,16 +1,19 @@
 """The output head and log-softmax as one chunked step, so that no (tokens, vocabulary) tensor outlives a chunk."""
 
+from ctypes import c_int
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops import native
+from nemo_rl_lite.ops import cuda, native
 from nemo_rl_lite.ops.linear import product
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 
+SOURCE = "logprobs.cu"
 CHUNK_ELEMENTS = 1 << 25  # 128 MiB of fp32 logits
+GPU_CHUNK_ELEMENTS = 1 << 28  # each chunk reads and writes the weight's whole gradient, so a GPU wants few
 MIN_CHUNK_ROWS = 256  # with fewer, reading the weight costs more than multiplying by it
 
 
@@ -53,9 +56,18 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Logi
     return transform.apply_(logits if bias is None else logits.add_(bias))
 
 
-def _chunks(rows: int, vocabulary: int) -> list[slice]:
-    count = -(-rows // max(MIN_CHUNK_ROWS, CHUNK_ELEMENTS // vocabulary))
+def _chunks(rows: int, vocabulary: int, elements: int) -> list[slice]:
+    count = -(-rows // max(MIN_CHUNK_ROWS, elements // vocabulary))
     return [slice(rows * chunk // count, rows * (chunk + 1) // count) for chunk in range(count)]
+
+
+def _head_chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    return _chunks(len(hidden), len(weight), GPU_CHUNK_ELEMENTS if hidden.is_cuda else CHUNK_ELEMENTS)
+
+
+def _cutoffs(logits: Tensor, sampling: Sampling) -> Tensor:
+    """In small pieces on any device, since sorting takes ten times the logits' memory."""
+    return torch.cat([sampling.cutoffs(logits[rows]) for rows in _chunks(len(logits), logits.shape[1], CHUNK_ELEMENTS)])
 
 
 def _tempered(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -68,14 +80,26 @@ def _filtered(logits: Tensor, cutoffs: Tensor, at_target: Tensor) -> Tensor:
 
 def _target_logprobs(logits: Tensor, at_target: Tensor) -> Tensor:
     """May overwrite the logits."""
-    if not native.serves(logits):
+    logprobs = logits.new_empty(len(logits))
+    if cuda.serves(logits):
+        cuda.launch(SOURCE, "target_logprobs", len(logits), logits, at_target, logprobs, c_int(logits.shape[1]))
+    elif native.serves(logits):
+        native.call("target_logprobs", *logits.shape, logits, at_target, logprobs)
+    else:
         return logits.log_softmax(1).gather(1, at_target)[:, 0]
-    native.call("target_logprobs", *logits.shape, logits, at_target, logprobs := logits.new_empty(len(logits)))
     return logprobs
 
 
-def _logit_gradient(logits: Tensor, at_target: Tensor, upstream: Tensor) -> Tensor:
-    """d logprob / d logits = onehot(target) - softmax. May overwrite the logits."""
+def _logit_gradient(
+    logits: Tensor, at_target: Tensor, logprobs: Tensor, upstream: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """upstream * (onehot(target) - softmax), given the targets' logprobs. May overwrite the logits."""
+    if cuda.serves(logits):
+        gradient, kernel = torch.empty_like(logits, dtype=dtype), cuda.kernel_name("logit_gradient", dtype)
+        cuda.launch(
+            SOURCE, kernel, len(logits), logits, at_target, logprobs, upstream, gradient, c_int(logits.shape[1])
+        )
+        return gradient
     if native.serves(logits):
         native.call("logit_gradient", *logits.shape, logits, at_target, upstream)
         return logits
@@ -99,14 +123,15 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.transform, ctx.sampling, ctx.cutoffs = transform, sampling, cutoffs
         hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
-        for rows in _chunks(len(hidden), len(weight)):
+        for rows in _head_chunks(hidden, weight):
             logits, at_target = _tempered(_logits(hidden[rows], weight, bias, transform), sampling), targets[rows, None]
             if sampling.filters:
-                cutoffs[rows, None] = sampling.cutoffs(logits)
+                cutoffs[rows, None] = _cutoffs(logits, sampling)
                 missed[rows] = logits.gather(1, at_target)[:, 0] < cutoffs[rows]
                 filtered[rows] = _target_logprobs(_filtered(logits, cutoffs[rows, None], at_target), at_target)
             logprobs[rows] = _target_logprobs(logits, at_target)
             del logits  # or two chunks would be held at once
+        ctx.logprobs, ctx.filtered = logprobs.clone(), filtered.clone()  # a loss may change the results in place
         return logprobs, filtered, missed
 
     @staticmethod
@@ -118,14 +143,16 @@ class _TokenLogprobs(torch.autograd.Function):
         d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
-        for rows in _chunks(len(hidden), len(weight)):
+        goes_straight_to_products = not sampling.filters and transform.softcap is None and bias is None
+        first_dtype = weight.dtype if goes_straight_to_products else torch.float32
+        for rows in _head_chunks(hidden, weight):
             logits, at_target = _logits(hidden[rows], weight, bias, transform), targets[rows, None]
             slope = None if transform.softcap is None else (logits / transform.softcap).square_().neg_().add_(1)
             logits = _tempered(logits, sampling)
             kept = _filtered(logits, ctx.cutoffs[rows, None], at_target) if sampling.filters else None
-            d_logits = _logit_gradient(logits, at_target, grads[0][rows] * scale)
+            d_logits = _logit_gradient(logits, at_target, ctx.logprobs[rows], grads[0][rows] * scale, first_dtype)
             if kept is not None:
-                d_logits += _logit_gradient(kept, at_target, grads[1][rows] * scale)
+                d_logits += _logit_gradient(kept, at_target, ctx.filtered[rows], grads[1][rows] * scale, first_dtype)
             if slope is not None:
                 d_logits.mul_(slope)
             if d_bias is not None:
@@ -134,7 +161,7 @@ class _TokenLogprobs(torch.autograd.Function):
             d_hidden[rows] = product(d_logits, weight)
             if d_weight is not None:
                 product(d_logits.T, hidden[rows], add_to=d_weight)
-            del logits, d_logits
+            del logits, d_logits, kept, slope
         return d_hidden, *(None if d is None else d.to(dtype) for d in (d_weight, d_bias)), None, None, None
 
 
@@ -151,9 +178,8 @@ def token_scores(
     A wider weight is rounded to the dtype of `hidden` for the products, and gets its gradient unrounded.
     """
     if targets.is_cpu and (targets.shape != hidden.shape[:1] or ((targets < 0) | (targets >= len(weight))).any()):
-        raise IndexError(
-            f"each row needs a target among the head's {len(weight)} tokens"
-        )  # the kernels would not notice
+        # The kernels would not notice.
+        raise IndexError(f"each row needs a target among the head's {len(weight)} tokens")
     targets = targets.long().contiguous()
     logprobs, filtered, missed = _TokenLogprobs.apply(hidden, weight, bias, targets, transform, sampling)
     return Scores(logprobs, filtered if sampling.filters else logprobs, missed)

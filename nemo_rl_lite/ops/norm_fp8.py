@@ -1,20 +1,14 @@
 """RMSNorm and LayerNorm as opaque operators that also give their result in FP8, for the linear layers that follow."""
 
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops import norm_fp8_cuda, norm_fp8_torch, nvrtc
+from nemo_rl_lite.ops import fp8_cuda, norm_fp8_cuda, norm_fp8_torch
 from nemo_rl_lite.ops.fp8 import Quantized
-from nemo_rl_lite.ops.norm_fp8_cuda import Launch, Memset, new_outputs, new_statistic
+from nemo_rl_lite.ops.norm_fp8_cuda import new_outputs, new_statistic
 from nemo_rl_lite.ops.rms_norm import as_rows, check_parameter
-
-
-def forces_memset() -> bool:
-    """Whether the CUDA path clears its buffers by memset and not by its fill kernel."""
-    return os.environ.get("NEMO_RL_LITE_FORCE_MEMSET") == "1"
 
 
 def rms_norm_fp8(
@@ -42,11 +36,6 @@ def _check(x: Tensor, weight: Tensor, scale: Tensor) -> None:
         )
 
 
-def _driver(x: Tensor) -> tuple[Launch, Memset]:
-    launch = nvrtc.launcher(norm_fp8_cuda.SOURCE, x.device.index)
-    return launch, launch.memset if forces_memset() else None
-
-
 @torch.library.custom_op("nemo_rl_lite::rms_norm_fp8", mutates_args=())
 def _rms_norm(
     x: Tensor, weight: Tensor, eps: float, scale: Tensor, unit_offset: bool, round_first: bool
@@ -54,7 +43,7 @@ def _rms_norm(
     _check(x, weight, scale)
     arguments = as_rows(x), weight.contiguous(), eps, scale, unit_offset, round_first
     if x.is_cuda and x.numel():
-        launch, memset = _driver(x)
+        launch, memset = fp8_cuda.driver(norm_fp8_cuda.SOURCE, x)
         y, data, amax, counts, rstd = norm_fp8_cuda.rms_norm(launch, memset, *arguments)
     else:
         y, data, amax, counts, rstd = norm_fp8_torch.rms_norm(*arguments)
@@ -81,7 +70,7 @@ def _layer_norm(
         bias = bias.contiguous()
     arguments = as_rows(x), weight.contiguous(), bias, eps, scale
     if x.is_cuda and x.numel():
-        launch, memset = _driver(x)
+        launch, memset = fp8_cuda.driver(norm_fp8_cuda.SOURCE, x)
         y, data, amax, counts, mean, rstd = norm_fp8_cuda.layer_norm(launch, memset, *arguments)
     else:
         y, data, amax, counts, mean, rstd = norm_fp8_torch.layer_norm(*arguments)

@@ -5,25 +5,22 @@ the rows' statistics. A `memset`, if given, clears amax and the workspace in pla
 call torch.zeros, which is a memset too.
 """
 
-from collections.abc import Callable
 from ctypes import c_float, c_int, c_void_p
 
 import torch
 from torch import Tensor
 
+from nemo_rl_lite.ops.cuda import BLOCK, kernel_name
 from nemo_rl_lite.ops.fp8 import FORWARD
+from nemo_rl_lite.ops.fp8_cuda import Memset, clear, new_findings
 from nemo_rl_lite.ops.nvrtc import Argument
-from nemo_rl_lite.ops.rms_norm_cuda import BLOCK, Launch, by_row, kernel_name
+from nemo_rl_lite.ops.rms_norm_cuda import Launch, by_row
 
 SOURCE = "norm_fp8.cu"
-_WARP = 32
-
-Memset = Callable[[Tensor], None] | None
 
 
 def new_outputs(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    amax, workspace = x.new_empty((), dtype=torch.float32), x.new_empty(2, dtype=torch.int64)
-    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=FORWARD), amax, workspace
+    return x.new_empty(x.shape), x.new_empty(x.shape, dtype=FORWARD), *new_findings(x)
 
 
 def new_statistic(x: Tensor) -> Tensor:
@@ -32,13 +29,9 @@ def new_statistic(x: Tensor) -> Tensor:
 
 def _run(launch: Launch, memset: Memset, kernel: str, x: Tensor, scale: Tensor, *more: Argument) -> tuple[Tensor, ...]:
     y, data, amax, workspace = new_outputs(x)
-    if memset is None:
-        launch("fill_zeros", 1, _WARP, amax, workspace)
-    else:
-        memset(amax)
-        memset(workspace)
+    clear(launch, memset, amax, workspace)
     blocks, shape = by_row(x)
-    launch(kernel_name(kernel, x), blocks, BLOCK, x, scale, y, data, amax, workspace, *shape, *more)
+    launch(kernel_name(kernel, x.dtype), blocks, BLOCK, x, scale, y, data, amax, workspace, *shape, *more)
     return y, data, amax, workspace
 
 

@@ -5,6 +5,7 @@ sliding windows and chunks follow the model's own rule, and a recomputed layer s
 """
 
 import functools
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,53 +14,93 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
 from nemo_rl_lite.batch import Segment
-from nemo_rl_lite.ops import attention, native
+from nemo_rl_lite.ops import attention, flash, native
+from nemo_rl_lite.ops.contexts import Contexts
 from nemo_rl_lite.policy.mesh import exchange
 
 IMPLEMENTATION = "shared_prompt"
-_pack: ContextVar[tuple[tuple[Segment, ...], DeviceMesh | None]] = ContextVar("pack")
+UNCHECKED = "FlashAttention has not been checked"
+_pack: ContextVar[tuple[tuple[Segment, ...], DeviceMesh | None, str | None]] = ContextVar("pack")
 
 
 @contextmanager
-def attending_within(segments: tuple[Segment, ...], context_mesh: DeviceMesh | None = None) -> Iterator[None]:
+def attending_within(
+    segments: tuple[Segment, ...], context_mesh: DeviceMesh | None = None, flash_obstacle: str | None = UNCHECKED
+) -> Iterator[None]:
     """With a `context_mesh`, each of its ranks holds an equal run of the segments' rows."""
-    token = _pack.set((segments, context_mesh))
+    token = _pack.set((segments, context_mesh, flash_obstacle))
     try:
         yield
     finally:
         _pack.reset(token)
 
 
-class PackMask:
-    """`visible` says for each segment which keys each query may see, and is None where that is plain causal."""
+def _recipe(mask_function: Callable[..., Tensor]) -> list[Any]:
+    """What a mask function is made of: its code, and that of the functions and numbers that it has captured."""
+    recipe: list[Any] = [mask_function.__code__]
+    for value in inspect.getclosurevars(mask_function).nonlocals.values():
+        if isinstance(value, tuple):
+            recipe += [_recipe(part) for part in value]
+        else:
+            recipe.append(value if isinstance(value, int) else id(value))
+    return recipe
 
-    def __init__(self, mask_function: Callable[..., Tensor], device: torch.device, use_vmap: bool, **_: Any) -> None:
+
+def _is_window(mask_function: Callable[..., Tensor], size: int) -> bool:
+    return _recipe(mask_function) == _recipe(sliding_window_causal_mask_function(size))
+
+
+class PackMask:
+    """Knows transformers' causal and sliding-window masks, which our kernels take. Any other stays a rule."""
+
+    def __init__(
+        self,
+        mask_function: Callable[..., Tensor],
+        device: torch.device,
+        use_vmap: bool,
+        local_size: int | None = None,
+        **_: Any,
+    ) -> None:
         if use_vmap:
             raise NotImplementedError("its attention mask has a rule of its own")
-        segments, self.context_mesh = _pack.get()
-        self.contexts, self.visible = attention.Contexts(segments, device), None
-        if mask_function is not causal_mask_function:
+        segments, self.context_mesh, self.flash_obstacle = _pack.get()
+        if mask_function is causal_mask_function:
+            self.contexts = Contexts(segments, device)
+        elif local_size and _is_window(mask_function, local_size):
+            self.contexts = Contexts(segments, device, window=local_size)
+        else:
             first = torch.zeros(1, 1, dtype=torch.long, device=device)  # as batch and head index
-            self.visible = self.contexts.masks(functools.partial(mask_function, first, first))
+            self.contexts = Contexts(segments, device, rule=functools.partial(mask_function, first, first))
 
 
-def _choose_kernel(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> tuple[Callable[..., Tensor], str]:
-    if mask.visible or softcap is not None or q.shape[2] != v.shape[2]:
-        obstacle: str | None = "they have a window, a softcap or values of another width"
-    elif native.serves(q, v):
-        return attention.on_cpu, "our CPU kernel"
-    elif not q.is_cuda:
-        obstacle = "our CPU kernels are not in use"
-    elif not (obstacle := attention.varlen_obstacle(q.device, q.dtype, q.shape[2])):
-        return attention.varlen, "FlashAttention, a pack at a time"
-    by_segment = functools.partial(attention.by_segment, masks=mask.visible, softcap=softcap)
-    return by_segment, f"PyTorch's, a segment at a time, since {obstacle}"
+def _obstacle(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> str | None:
+    """Why this layer cannot have the device's own kernel."""
+    if mask.contexts.rule or v.shape[2] != q.shape[2]:
+        return "their mask is neither causal nor a window" if mask.contexts.rule else "their values are wider than keys"
+    if not q.is_cuda:
+        return None if native.serves(q, v) else "our CPU kernels are not in use"
+    if q.dtype == torch.float32:
+        return "FlashAttention takes no float32"
+    if softcap is not None:
+        return "torch's FlashAttention takes no softcap"
+    return mask.flash_obstacle if flash.takes_width(q.shape[2]) else f"FlashAttention takes no width of {q.shape[2]}"
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: PackMask, scale: float, softcap: float | None) -> tuple[Tensor, str]:
+    """Also says which kernel ran."""
+    if obstacle := _obstacle(q, v, mask, softcap):
+        kernel = f"PyTorch's products, a block at a time, since {obstacle}"
+        return attention.by_blocks(q, k, v, mask.contexts, scale, softcap), kernel
+    if q.is_cuda:
+        return flash.flash(q, k, v, mask.contexts, scale), "FlashAttention"
+    return attention.on_cpu(q, k, v, mask.contexts, scale, softcap), "our CPU kernel"
 
 
 def describe_attention(model: nn.Module) -> str:
@@ -94,10 +135,12 @@ def _pack_attention(
         q, k, v = (exchange(t, mesh, split=1, join=0) for t in (q, k, v))
     if q.is_cpu:
         q, k, v = q.float(), k.float(), v.float()
-    attend, vars(module)["attention_kernel"] = _choose_kernel(q, v, attention_mask, softcap)
-    output = attend(q, k, v, attention_mask.contexts, q.shape[2] ** -0.5 if scaling is None else scaling).to(
-        query.dtype
-    )
+    width = v.shape[2]
+    if width < q.shape[2]:  # as in latent attention. The kernels take one width
+        v = F.pad(v, (0, q.shape[2] - width))
+    scale = q.shape[2] ** -0.5 if scaling is None else scaling
+    output, vars(module)["attention_kernel"] = _attend(q, k, v, attention_mask, scale, softcap)
+    output = (output if width == v.shape[2] else output[..., :width].contiguous()).to(query.dtype)
     return (exchange(output, mesh, split=0, join=1) if mesh else output)[None], None
 
 

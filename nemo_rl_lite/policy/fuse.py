@@ -1,4 +1,4 @@
-"""Puts our CPU kernels into the blocks that are seen to compute what they do. All other blocks stay stock."""
+"""Puts our SwiGLU and RoPE kernels into the blocks that are seen to compute what they do. Others stay stock."""
 
 import functools
 import inspect
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_rl_lite.ops import native
-from nemo_rl_lite.ops.elementwise import can_rope, rope, swiglu
+from nemo_rl_lite.ops.elementwise import can_rope, plain_rope, rope, swiglu
 from nemo_rl_lite.ops.linear import remade_in_backward
 from nemo_rl_lite.policy.patch import replace_forward
 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 _ROPE = "apply_rotary_pos_emb"
+_ROPE_DTYPES = (torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)
 
 
 def _swiglu_forward(self: Any, x: Tensor) -> Tensor:
@@ -42,24 +42,34 @@ def _is_swiglu(module: nn.Module) -> bool:
         return False
 
 
+def _is_our_rope(stock: Any, dtype: torch.dtype, angle_dtype: torch.dtype) -> bool:
+    noise = torch.randn(4, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
+    q, k = noise[:2].to(dtype)
+    cos, sin = noise[2:, :, 0].to(angle_dtype)
+    try:
+        pairs = zip((q, k), stock(q, k, cos, sin), strict=True)
+        return all(y.dtype == dtype and torch.equal(plain_rope(x, cos, sin), y) for x, y in pairs)
+    except Exception:  # it takes or returns something else
+        return False
+
+
 @functools.cache
 def _with_our_rope(forward: Callable[..., Any]) -> Callable[..., Any] | None:
     """A copy of an attention's forward, in whose globals RoPE is ours. Other models in this process keep theirs."""
     if not isinstance(forward, FunctionType) or _ROPE not in forward.__code__.co_names:
         return None
-    stock = forward.__globals__.get(_ROPE)
-    q, k, cos, sin = torch.randn(4, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
-    try:
-        expected = stock(q, k, cos[:, 0], sin[:, 0])  # type: ignore[misc]
-        if not all(torch.equal(rope(x, cos[:, 0], sin[:, 0]), y) for x, y in zip((q, k), expected, strict=True)):
-            return None
-    except Exception:  # it takes or returns something else
+    stock: Any = forward.__globals__.get(_ROPE)
+    matching = {dtypes for dtypes in _ROPE_DTYPES if _is_our_rope(stock, *dtypes)}
+    if not matching:
         return None
 
+    def fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+        return can_rope(x, cos, sin) and (x.dtype, cos.dtype) in matching
+
     def apply(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) == 4 and not options and all(can_rope(x, *arguments[2:]) for x in arguments[:2]):
+        if len(arguments) == 4 and not options and all(fits(x, *arguments[2:]) for x in arguments[:2]):
             return tuple(rope(x, *arguments[2:]) for x in arguments[:2])
-        return stock(*arguments, **options)  # type: ignore[misc]
+        return stock(*arguments, **options)
 
     names = forward.__globals__ | {_ROPE: apply}
     copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
@@ -68,11 +78,9 @@ def _with_our_rope(forward: Callable[..., Any]) -> Callable[..., Any] | None:
 
 
 def fuse_blocks(model: nn.Module) -> str:
-    """For a model that computes in float32 on a CPU. Says what was done."""
-    if not native.serves(torch.ones(1)):
-        return ""
+    """Says what was done."""
     mlps = list(filter(_is_swiglu, model.modules()))
     attentions = {module: ours for module in model.modules() if (ours := _with_our_rope(type(module).forward))}
     for module, forward in (dict.fromkeys(mlps, _swiglu_forward) | attentions).items():
         replace_forward(module, forward)
-    return f"; {len(mlps)} SwiGLU and {len(attentions)} RoPE fused"
+    return f"{len(mlps)} SwiGLU and {len(attentions)} RoPE fused"

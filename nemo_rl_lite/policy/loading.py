@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.errors import InputError, ReportedError
 from nemo_rl_lite.ops.logprobs import LogitTransform
+from nemo_rl_lite.policy.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.policy.lora import Adapters
 from nemo_rl_lite.policy.mesh import Layout
 from nemo_rl_lite.policy.parts import local, region
@@ -51,6 +52,7 @@ class Blueprint:
         weights = {name: nn.Parameter(model.get_parameter(name)) for name in self.first_names.values()}
         for name, tensor in (*self.buffers.items(), *((n, weights[first]) for n, first in self.first_names.items())):
             _assign(model, name, tensor)
+        keep_gpu_kernels_to_gpus(model)
         patch_norms(model)
         model.set_attn_implementation(self.attention)
         return Scorer(model, self.transform, self.shares_prompts)
@@ -122,10 +124,10 @@ def fill(scorer: Scorer, weights: dict[str, Tensor], device: torch.device) -> No
 
 
 @torch.no_grad()
-def copy_weights(source: Scorer, target: Scorer, rounded_to: torch.dtype) -> None:
+def copy_weights(source: Scorer, target: Scorer) -> None:
     """Between two models that are sharded alike."""
     for to, weight in zip(target.parameters(), source.parameters(), strict=True):
-        local(to).copy_(local(weight).to(rounded_to))
+        local(to).copy_(local(weight))
 
 
 def check_layout(blueprint: Blueprint, scorer: Scorer, layout: Layout) -> list[str]:

@@ -12,10 +12,12 @@ from torch.profiler import _ExperimentalConfig, profile, record_function
 
 from nemo_rl_lite.batch import Pack
 from nemo_rl_lite.errors import RunError, summarize
-from nemo_rl_lite.ops.attention import Contexts
+from nemo_rl_lite.ops.contexts import Contexts
 from nemo_rl_lite.ops.linear import needs_widening, product
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import find_layers
+
+GPU_MATRIX_SIZE = 8192
 
 
 def _now(device: torch.device) -> Any:
@@ -35,7 +37,8 @@ def _seconds(start: Any, end: Any) -> float:
 
 def product_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> float:
     """FLOP/s of the best of a few large matrix products, through the code that a linear layer uses."""
-    size, dtype = 8192 if device.type == "cuda" else 768, torch.float32 if needs_widening(device, dtype) else dtype
+    size = GPU_MATRIX_SIZE if device.type == "cuda" else 768
+    dtype = torch.float32 if needs_widening(device, dtype) else dtype
     matrix = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device).manual_seed(0))
     marks = [_now(device)]
     for _ in range(repeats):
@@ -46,7 +49,9 @@ def product_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> 
 
 class Meter:
     def __init__(self, scorer: Scorer, device: torch.device) -> None:
-        self._device, self._rate = device, product_rate(device, scorer.compute)
+        self._device = device
+        # A GPU is measured against its tensor cores, or a float32 run that leaves them idle would look busy.
+        self.rate = product_rate(device, torch.float16 if device.type == "cuda" else scorer.compute)
         settings, layers = scorer.model.config.get_text_config().to_dict(), find_layers(scorer)
         sizes = {name: value for name, value in settings.items() if isinstance(value, int)}  # some differ by layer
         active = sizes.get("num_experts_per_tok")
@@ -80,7 +85,7 @@ class Meter:
     def count(self, pack: Pack, backward: bool) -> None:
         """The products that the model calls for. What is computed again to save memory is not counted."""
         contexts = Contexts(pack.segments, self._device)
-        keys = sum(n * (total - (n - 1) / 2) for n, total in zip(contexts.lengths, contexts.key_counts, strict=True))
+        keys = sum(n * (before + (n + 1) / 2) for n, before in zip(contexts.lengths, contexts.positions, strict=True))
         work = (len(pack.input_ids), self._per_row), (len(pack.targets), self._per_target), (keys, self._per_key)
         self._flops += 0 if pack.is_filler else sum(count * cost[backward] for count, cost in work) / self._ranks
 
@@ -94,4 +99,4 @@ class Meter:
             except OSError as error:
                 raise RunError(f"the trace cannot be written to {self._trace}: {summarize(error)}") from None
         phases = {name: sum(_seconds(*span) for span in spans) for name, spans in self._marks.items()}
-        return phases, self._flops, self._rate
+        return phases, self._flops, self.rate

@@ -1,5 +1,6 @@
 """Reads the dtypes in force off one forward and backward pass of the sharded model, and not off its config."""
 
+import functools
 from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
@@ -18,26 +19,30 @@ ROLES = "weights", "products", "gradients", "reduction", "optimizer"
 
 
 def observe_dtypes(scorer: Scorer, optimizer: CompensatedAdamW, device: torch.device) -> Observed:
-    """Every rank must call this. It leaves no gradient."""
+    """Every rank must call this. It leaves no gradient and no hook."""
     seen: dict[tuple[str, str], set[torch.dtype]] = defaultdict(set)
     in_layers = set(scorer.model.modules()) - set(scorer.outside_layers)
     groups = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
-
-    def noting(part: str, role: str) -> Any:
-        return lambda tensor: seen[part, role].add(tensor.dtype)
 
     def note_operands(module: Any, inputs: tuple[Tensor, ...], output: object) -> None:
         # A subclass may return more than its product, as some experts' routers do.
         seen["layers", "products"].update(x.dtype for x in (*inputs, module.weight, output) if isinstance(x, Tensor))
 
-    for group in groups:  # FSDP shows such a hook each reduction's result
-        group.set_all_reduce_hook(noting("embeddings" if group is scorer else "layers", "reduction"))
+    def note_reduction(part: str, reduced: Tensor) -> None:
+        seen[part, "reduction"].add(reduced.dtype)
+        # With a hook, FSDP accumulates on another stream, and frees this buffer without waiting for it.
+        if reduced.is_cuda:
+            reduced.record_stream(torch.cuda.current_stream())
+
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for group in groups:
+            group.set_all_reduce_hook(functools.partial(note_reduction, "embeddings" if group is scorer else "layers"))
+            hooks.callback(group.set_all_reduce_hook, None)  # type: ignore[arg-type]
         for module in in_layers:
             if isinstance(module, nn.Linear | Conv1D):
                 hooks.enter_context(module.register_forward_hook(note_operands))
         head = scorer.model.get_output_embeddings()  # it multiplies in its input's dtype
-        hooks.enter_context(head.register_forward_pre_hook(lambda _, x: noting("embeddings", "products")(x[0])))
+        hooks.enter_context(head.register_forward_pre_hook(lambda _, x: seen["embeddings", "products"].add(x[0].dtype)))
         scorer(build_pack([Group([3, 4], [[5, 6]])], scorer.shares_prompts).to(device)).logprobs.sum().backward()
 
     for module in scorer.modules():

@@ -9,20 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from nemo_rl_lite.config.schema import AdamWConfig, SchedulerConfig
-from nemo_rl_lite.ops.adamw import adamw_step, sum_of_squares
+from nemo_rl_lite.ops.adamw import adamw_step, join, split, sum_of_squares
 from nemo_rl_lite.policy.parts import is_first_copy, local
-
-
-def _join(weight: Tensor, remainder: Tensor) -> Tensor:
-    return weight.float().view(torch.int32).add_(remainder).view(torch.float32)
-
-
-def _split(exact: Tensor, weight: Tensor, remainder: Tensor) -> None:
-    """Rounds to the nearest bf16, ties away from zero, so that the remainder always fits 16 signed bits."""
-    bits = exact.view(torch.int32)
-    rounded = (bits + 0x8000).bitwise_and_(-0x10000)
-    weight.copy_(rounded.view(torch.float32))
-    remainder.copy_(bits - rounded)
 
 
 def _first_remainder(weight: Tensor) -> Tensor:
@@ -51,7 +39,7 @@ class CompensatedAdamW:
         if parameter not in self._state:
             weight = local(parameter)
             state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
-            state["step"] = weight.new_zeros((), dtype=torch.float32)
+            state["step"] = torch.zeros(())  # on the host, which reads it
             if weight.dtype == torch.bfloat16:
                 state["remainder"] = _first_remainder(weight.detach())
             self._state[parameter] = state
@@ -60,14 +48,14 @@ class CompensatedAdamW:
     def saved_state(self, parameter: nn.Parameter) -> dict[str, Tensor]:
         """In fp32, with the weight as it would be unrounded. The tensors may be the live ones."""
         state, weight = dict(self.state_of(parameter)), local(parameter)
-        return state | {"weight": _join(weight, state["remainder"]) if "remainder" in state else weight}
+        return state | {"weight": join(weight, state["remainder"]) if "remainder" in state else weight}
 
     def load_state(self, parameter: nn.Parameter, saved: dict[str, Tensor]) -> None:
         state, weight = self.state_of(parameter), local(parameter)
         for name in ("mean", "mean_square", "step"):
             state[name].copy_(saved[name].reshape_as(state[name]))
         if "remainder" in state:
-            _split(saved["weight"].reshape_as(weight), weight, state["remainder"])
+            split(saved["weight"].reshape_as(weight), weight, state["remainder"])
         else:
             weight.copy_(saved["weight"].reshape_as(weight))
 
@@ -91,18 +79,18 @@ class CompensatedAdamW:
         for parameter in self.parameters:
             if parameter.grad is None:
                 continue
-            weight, state = local(parameter), self.state_of(parameter)
-            exact = _join(weight, state["remainder"]) if "remainder" in state else weight
-            gradient = local(parameter.grad).float()
-            moved = adamw_step(exact, gradient, state, self.config, lr, gradient_scale)
-            if "remainder" in state:
-                before = weight.clone()
-                _split(exact, weight, state["remainder"])
-                moved = weight.ne(before).count_nonzero()
+            state = self.state_of(parameter)
+            moved = adamw_step(local(parameter), local(parameter.grad), state, self.config, lr, gradient_scale)
             changed += moved * is_first_copy(parameter)
         if isinstance(self.parameters[0], DTensor):
             dist.all_reduce(changed)
         return 1 - int(changed) / sum(parameter.numel() for parameter in self.parameters)
+
+    def follow_weights(self) -> None:
+        """Moves each weight's state to the device that the weight is now on, without waiting for the copies."""
+        for parameter, state in self._state.items():
+            for name in state.keys() - {"step"}:
+                state[name] = state[name].to(local(parameter).device, non_blocking=True)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:

@@ -10,6 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from nemo_rl_lite.errors import InputError, summarize
+from nemo_rl_lite.policy.hybrid import keep_gpu_kernels_to_gpus
 
 
 def quiet_transformers() -> None:
@@ -69,6 +70,7 @@ def load_model(name: str) -> PreTrainedModel:
         raise InputError(f"the weights of {name!r} cannot be loaded: {summarize(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    keep_gpu_kernels_to_gpus(model)
     return model
 
 

@@ -1,8 +1,9 @@
 """The one forward pass that serves the policy, the reference and validation."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from nemo_rl_lite.batch import Pack, to_device
 from nemo_rl_lite.errors import InputError, summarize
 from nemo_rl_lite.ops.logprobs import LogitTransform, Scores, token_scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
-from nemo_rl_lite.policy.attention import attending_within
+from nemo_rl_lite.policy.attention import UNCHECKED, attending_within
 from nemo_rl_lite.policy.mesh import Layout
 from nemo_rl_lite.policy.pack_share import PackShare
 from nemo_rl_lite.policy.parts import weights_seen_as
@@ -35,10 +36,15 @@ class Scorer(nn.Module):
         self.model, self.transform, self.shares_prompts = model, transform, shares_prompts
         self.compute, self.outside_layers = torch.float32, list[nn.Module]()  # until it is sharded
         self.layout: Layout | None = None  # likewise
+        self.rounding = self.compute  # of the weights; it differs from `compute` only within `computing_in`
+        self.flash_obstacle: str | None = UNCHECKED
+        self.layers_to_recompute: Callable[[int], int] = lambda tokens: 0
+        self.recomputed_layers = 0  # counted from the first, for the pack that is running
         # Turns off dropout, whether a module or a config field sets it, and routers' noise. Gradients still flow.
         self.eval()
 
     def forward(self, pack: Pack, sampling: Sampling = PLAIN) -> Scores:
+        self.recomputed_layers = self.layers_to_recompute(len(pack.input_ids))
         if not (layout := self.layout) or layout.replica.size() == 1:
             return self._score(pack, sampling, None)
         share = PackShare.of(pack, layout)
@@ -47,15 +53,31 @@ class Scorer(nn.Module):
     def _score(self, pack: Pack | PackShare, sampling: Sampling, context_mesh: DeviceMesh | None) -> Scores:
         with self._rounding():
             if self.shares_prompts:
-                with attending_within(pack.segments, context_mesh):
-                    hidden = self._head_input(pack.input_ids, position_ids=pack.position_ids[None])
+                with attending_within(pack.segments, context_mesh, self.flash_obstacle):
+                    hidden = self.head_input(pack.input_ids, position_ids=pack.position_ids[None])
             else:
                 sequences = pack.input_ids.split([segment.length for segment in pack.segments])
-                hidden = torch.cat([self._head_input(ids) for ids in sequences])
+                hidden = torch.cat([self.head_input(ids) for ids in sequences])
         head = self.model.get_output_embeddings()
         # Unlike indexing, an embedding lookup adds up a repeated row's gradients in a fixed order.
         scored = nn.functional.embedding(to_device(pack.rows, hidden.device), hidden.float()).to(self.compute)
-        return token_scores(scored, head.weight, head.bias, pack.targets, self.transform, sampling)
+        weight = head.weight if self.rounding == self.compute else head.weight.to(self.rounding)
+        return token_scores(scored, weight, head.bias, pack.targets, self.transform, sampling)
+
+    def as_computed(self, weight: Tensor) -> Tensor:
+        return weight.to(self.rounding).to(self.compute)
+
+    @contextmanager
+    def computing_in(self, dtype: torch.dtype) -> Iterator[None]:
+        """Computes as a sampler in that dtype would, with the same weights. Each is converted only while it is used."""
+        before = self.compute, self.transform
+        self.compute = dtype
+        self.transform = replace(self.transform, rounded_to=dtype)  # samplers round their logits, and we do not
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self.compute, self.transform = before
 
     @contextmanager
     def _rounding(self) -> Iterator[None]:
@@ -64,14 +86,14 @@ class Scorer(nn.Module):
         An embedding rounds its output and not its table, so that its gradient is added up in fp32.
         """
         with ExitStack() as undo:
-            for module in self.outside_layers if self.compute != torch.float32 else ():
+            for module in self.outside_layers if {self.rounding, self.compute} != {torch.float32} else ():
                 if isinstance(module, nn.Embedding):
-                    undo.enter_context(module.register_forward_hook(lambda _, __, output: output.to(self.compute)))
+                    undo.enter_context(module.register_forward_hook(lambda _, __, output: self.as_computed(output)))
                 elif module is not self.model.get_output_embeddings():
-                    undo.enter_context(weights_seen_as(lambda weight: weight.to(self.compute), [module]))
+                    undo.enter_context(weights_seen_as(self.as_computed, [module]))
             yield
 
-    def _head_input(self, ids: Tensor, **positions: Tensor) -> Tensor:
+    def head_input(self, ids: Tensor, **positions: Tensor) -> Tensor:
         """Runs the whole model rather than its trunk, since some scale or project the trunk's output first."""
         # Given no mask, transformers would take every jump in the positions for the start of a new document.
         no_padding = torch.ones_like(ids[None])

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -61,29 +62,65 @@ def _keep_whole(scorer: Scorer, layout: Layout) -> set[nn.Module]:
     return set()
 
 
+def _in_compute_dtype(layer: nn.Module, scorer: Scorer) -> Callable[..., Any]:
+    """The layer's present forward, with weights that FSDP has not cast already brought to the compute dtype."""
+    forward, modules = layer.forward, list(layer.modules())
+
+    @functools.wraps(forward)
+    def cast_forward(*arguments: Any, **options: Any) -> Any:
+        with weights_seen_as(scorer.as_computed, modules):
+            return forward(*arguments, **options)
+
+    return cast_forward
+
+
+def _recomputed_if_needed(layer: nn.Module, index: int, scorer: Scorer) -> Callable[..., Any]:
+    """The first layers are the ones to recompute: when their turn comes, the others' activations are gone."""
+    forward = layer.forward
+
+    @functools.wraps(forward)
+    def choosing_forward(*arguments: Any, **options: Any) -> Any:
+        if index < scorer.recomputed_layers:
+            return checkpoint(forward, *arguments, use_reentrant=False, **options)
+        return forward(*arguments, **options)
+
+    return choosing_forward
+
+
+def needs_fsdp(config: PolicyConfig, workers: int, on_gpu: bool, offloaded: bool) -> bool:
+    """For one worker, FSDP would copy each weight and gradient at every pass.
+
+    A CPU still has it cast them, since it frees a layer's bf16 weights after use, and its copies cost little there.
+    """
+    compute = DTYPES[config.precision].compute
+    if workers > 1 or offloaded:
+        return True
+    return config.grad_reduce_dtype != "float32" if compute == torch.float32 else not on_gpu
+
+
 def shard(scorer: Scorer, config: PolicyConfig, dtypes: Dtypes, layout: Layout, offloaded: bool) -> None:
     """Each layer is a group. All else is the root's, which is spread over all ranks, in fp32 in every precision."""
     layers = find_layers(scorer)
     in_layers = {module for layer in layers for module in layer.modules()}
-    scorer.compute, scorer.layout = dtypes.compute, layout
+    scorer.compute = scorer.rounding = dtypes.compute
+    scorer.layout = layout
     scorer.outside_layers = [module for module in scorer.model.modules() if module not in in_layers]
     for module in scorer.modules():
         for parameter in module.parameters(recurse=False):  # not buffers: RoPE's frequencies must stay fp32
             parameter.data = parameter.data.to(dtypes.layers if module in in_layers else torch.float32).contiguous()
 
-    # With one worker and nothing to cast or move, FSDP would only copy each weight and gradient, at every pass.
-    is_whole = layout.everyone.size() == 1 and not offloaded
-    is_whole &= dtypes.compute == getattr(torch, config.grad_reduce_dtype) == torch.float32
+    is_whole = not needs_fsdp(config, layout.everyone.size(), layout.device.type == "cuda", offloaded)
     summed = split_layers(scorer.model, layers, layout.tp) if layout.tp.size() > 1 else None
     if is_whole:
         summed = _keep_whole(scorer, layout)
-    for layer in layers:
+    for index, layer in enumerate(layers):
         if config.compile:
             layer.forward = torch.compile(layer.forward, dynamic=True)
+        layer.forward = _in_compute_dtype(layer, scorer)
         if summed is not None:
             layer.forward = on_local_parts(layer, summed, layout.tp)
         if config.dtensor_cfg.activation_checkpointing:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = _recomputed_if_needed(layer, index, scorer)
 
     if is_whole:
         return
@@ -105,3 +142,14 @@ def release(scorer: Scorer) -> None:
         scorer.reshard()
         if hasattr(scorer, "reset_iter_state"):  # without it, older torch keeps a few bytes a layer and forward
             scorer.reset_iter_state()
+
+
+def move(scorer: Scorer, device: torch.device) -> None:
+    """Moves the weights between the GPU and pinned host memory. They stay the same objects."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        copy = tensor.to(device, non_blocking=True)  # which is what pins it
+        torch.cuda.current_stream().synchronize()  # FSDP reads an uneven shard at once, to pad it
+        return copy
+
+    scorer._apply(moved)

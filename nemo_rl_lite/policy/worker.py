@@ -8,10 +8,9 @@ import os
 import resource
 import sys
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
@@ -20,8 +19,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from nemo_rl_lite.batch import Pack, Totals
-from nemo_rl_lite.checkpoint.tensors import Reader, file_name
-from nemo_rl_lite.config.schema import PolicyConfig
+from nemo_rl_lite.checkpoint.tensors import Reader, checksums_of, file_name
+from nemo_rl_lite.config.schema import PolicyConfig, Reference
 from nemo_rl_lite.errors import RunError, summarize
 from nemo_rl_lite.losses.base import LossFunction, LossInput
 from nemo_rl_lite.ops import native
@@ -30,8 +29,10 @@ from nemo_rl_lite.ops.linear import needs_widening
 from nemo_rl_lite.ops.logprobs import Scores
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.policy.attention import describe_attention
+from nemo_rl_lite.policy.footprint import Footprint
 from nemo_rl_lite.policy.fp8 import Fp8
 from nemo_rl_lite.policy.fuse import fuse_blocks
+from nemo_rl_lite.policy.gpu import check_flash, describe_float32, describe_recomputing, free_gpu_bytes
 from nemo_rl_lite.policy.loading import add_adapters, allocate, check_layout, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.policy.lora import Adapters
 from nemo_rl_lite.policy.mesh import COLLECTIVE_TIMEOUT, Layout
@@ -42,16 +43,17 @@ from nemo_rl_lite.policy.patch import patch_linears
 from nemo_rl_lite.policy.pretrained import quiet_transformers
 from nemo_rl_lite.policy.scorer import Scorer
 from nemo_rl_lite.policy.shard import DTYPES, Dtypes, release, shard
+from nemo_rl_lite.policy.sizes import measure_model
 from nemo_rl_lite.policy.state import BackgroundWrite, restore, snapshot
 from nemo_rl_lite.policy.weights import export_model
-
-Reference = Literal["resident", "offloaded"] | None
 
 
 @dataclass(frozen=True)
 class LoadReport:
     shares_prompts: bool
     dtypes: Observed
+    gpu_bytes: int | None  # that were free
+    host_bytes: int
     notes: list[str]
 
 
@@ -96,7 +98,12 @@ class PolicyWorker:
         self.config, self.dtypes, self._seed, self._fused = config, DTYPES[config.precision], seed, ""
         self.layout = self._layout_of(config.dtensor_cfg.context_parallel_size, config.dtensor_cfg.tensor_parallel_size)
         self.blueprint, weights = read_on_first_rank(config, seed)
-        self.policy, self.adapters = self.new_scorer(config, self.dtypes, config.dtensor_cfg.cpu_offload)
+        self._footprint, self._flash_obstacle = None, None
+        if self.device.type == "cuda":
+            sizes = measure_model(config, self.blueprint.config)
+            self._footprint = Footprint(sizes, config, reference, dist.get_world_size(), free_gpu_bytes())
+            self._flash_obstacle = check_flash(self.blueprint.config, self.device, self.dtypes.compute)
+        self.policy, self.adapters = self._new_scorer(config, self.dtypes, config.dtensor_cfg.cpu_offload)
         fill(self.policy, weights, self.device)
         notes = self.blueprint.notes + check_layout(self.blueprint, self.policy, self.layout)
         self.reference, self._has_reference = None, reference is not None
@@ -105,10 +112,13 @@ class PolicyWorker:
         elif reference:
             compute = self.dtypes.compute  # the policy's layers are cast to this before use, so it needs no more bits
             offloaded = reference == "offloaded" or config.dtensor_cfg.cpu_offload
-            self.reference, _ = self.new_scorer(config, Dtypes(compute, compute), offloaded)
-            copy_weights(self.policy, self.reference, torch.float32)
+            self.reference, _ = self._new_scorer(config, Dtypes(compute, compute), offloaded)
+            copy_weights(self.policy, self.reference)
         self.optimizer = CompensatedAdamW(self.policy.parameters(), config.optimizer.kwargs)
-        self.fp8 = Fp8(self.policy, self.reference, config.fp8_cfg, self.layout) if config.fp8_cfg.enabled else None
+        self.fp8 = None
+        if config.fp8_cfg.enabled:
+            keeps_weights = self._footprint is None or self._footprint.keeps_fp8_weights
+            self.fp8 = Fp8(self.policy, self.reference, config.fp8_cfg, self.layout, keeps_weights)
 
         has_experts = any("expert" in name or "moe" in name for name, _ in self.policy.named_parameters())
         branches = {"torch.compile": config.compile, "experts": has_experts, "CUDA": self.device.type == "cuda"}
@@ -118,31 +128,42 @@ class PolicyWorker:
         observed = observe_dtypes(self.policy, self.optimizer, self.device)
         if self.fp8:
             observed["layers"]["products"] = self.fp8.scaling.input_dtype or observed["layers"]["products"]
-        if self.device.type == "cpu":
+        if self._footprint:
+            notes.append(f"GPU kernels: compiled for this card{self._fused}")
+            notes += describe_recomputing(self._footprint)
+        else:
             notes.append(f"CPU kernels: {native.describe()}{self._fused}")
         notes.append(f"Attention: {describe_attention(self.policy)}")
         notes.append(f"Precision {config.precision}, as observed:\n{describe(observed)}")
         if needs_widening(self.device, self.dtypes.compute):
             notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
         self.meter = Meter(self.policy, self.device)
+        if self.device.type == "cuda" and self.dtypes.compute == torch.float32:
+            notes.append(describe_float32(self.device, self.meter.rate))
         if self.device.type == "cpu":
             keep_freed_memory()  # only now, so that what loading needed has been given back
-        return LoadReport(self.policy.shares_prompts, observed, notes)
+        gpu_bytes = self._footprint.gpu_bytes if self._footprint else None
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return LoadReport(self.policy.shares_prompts, observed, gpu_bytes, host_bytes, notes)
 
     def unload(self) -> None:
         """Makes room for another model."""
         del self.policy, self.reference, self.adapters, self.optimizer, self.fp8
         gc.collect()
 
-    def new_scorer(self, config: PolicyConfig, dtypes: Dtypes, offloaded: bool) -> tuple[Scorer, Adapters | None]:
+    def _new_scorer(self, config: PolicyConfig, dtypes: Dtypes, offloaded: bool) -> tuple[Scorer, Adapters | None]:
         """Sharded, with weights that are yet to be set."""
         scorer = self.blueprint.empty_scorer()
         adapters = add_adapters(scorer, config, self._seed, self.device)
         patch_linears(scorer, self.device, dtypes.compute, config.compile)
-        if self.device.type == "cpu" and dtypes.compute == torch.float32 and not config.compile:
-            self._fused = fuse_blocks(scorer)
+        has_kernels = self.device.type == "cuda" or native.serves(torch.ones(1, dtype=dtypes.compute))
+        if has_kernels and not config.compile:
+            self._fused = f"; {fuse_blocks(scorer)}"
         shard(scorer, config, dtypes, self.layout, offloaded)
         allocate(scorer, self.device, offloaded)
+        scorer.flash_obstacle = self._flash_obstacle
+        asked = config.dtensor_cfg.recomputed_layers or sys.maxsize
+        scorer.layers_to_recompute = self._footprint.recomputed_layers if self._footprint else lambda tokens: asked
         return scorer, adapters
 
     def calibrate_fp8(self, packs: list[Pack], totals: Totals) -> str:
@@ -153,13 +174,17 @@ class PolicyWorker:
         assert self.fp8
         return self.fp8.scaling.take_counts()
 
+    def _casting_once(self) -> AbstractContextManager[None]:
+        return self.fp8.casting_once() if self.fp8 else nullcontext()
+
     def score(self, scorer: Scorer, packs: list[Pack], sampling: Sampling) -> list[Scores]:
         """The bits of a training forward, with nothing kept for a backward pass."""
         discarding = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        with torch.set_grad_enabled(self.grad_mode_branch is not None), discarding:
-            scores = [scorer(pack, sampling).detach() for pack in packs]
-        release(scorer)
-        return scores
+        try:
+            with torch.set_grad_enabled(self.grad_mode_branch is not None), discarding, self._casting_once():
+                return [scorer(pack, sampling).detach() for pack in packs]
+        finally:
+            release(scorer)
 
     def logprobs(self, packs: list[Pack]) -> list[np.ndarray]:
         scores = self.score(self.policy, [pack.to(self.device) for pack in packs], PLAIN)
@@ -187,6 +212,12 @@ class PolicyWorker:
         if not again:
             self._first_logprobs: dict[int, Tensor] = {}
             self._reference_logprobs = self._score_reference(packs, sampling.temperature)
+        with self._casting_once():
+            return self._run_policy(packs, loss_fn, totals, sampling, backward)
+
+    def _run_policy(
+        self, packs: list[Pack], loss_fn: LossFunction, totals: Totals, sampling: Sampling, backward: bool
+    ) -> Shares:
         sums: dict[str, list[Tensor]] = defaultdict(list)
         maxima: dict[str, list[Tensor]] = defaultdict(list)
         scored = [] if backward else self.score(self.policy, packs, sampling)
@@ -239,6 +270,9 @@ class PolicyWorker:
 
     def save_outcome(self, wait: bool) -> str | OSError | None:
         return self._write.outcome(wait)
+
+    def checksums(self, files: list[Path]) -> list[str | OSError]:
+        return checksums_of(files)
 
     def restore(self, files: list[Path]) -> list[str]:
         """The reference keeps the weights that the run began from. Returns what to tell the user."""

@@ -10,6 +10,7 @@ import torch
 from nemo_rl_lite.algorithms.rollouts import as_group
 from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.generation.engine import Completion
+from nemo_rl_lite.generation.source import SourceWorker
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.policy.scorer import Scorer
@@ -232,6 +233,18 @@ def test_a_high_error_is_given_its_cause_once_and_the_run_is_not_disturbed(
     assert printed.count("Warning") == printed.count(f"The main cause is {advice}") == 1
     assert ("  weights: 0 (" in printed) == (not advice.startswith("weights"))
     assert column(explained, "grad_norm") == column(quiet, "grad_norm")
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), ValueError("no luck")], ids=repr)
+def test_a_diagnosis_that_fails_only_warns(run, monkeypatch, capsys, error):
+    def fail(*_):
+        raise error
+
+    sampler = "policy.generation.vllm_cfg.precision=bfloat16"
+    quiet = run(sampler, "grpo.logprob_error_threshold=99", name="quiet")
+    monkeypatch.setattr(SourceWorker, "_score_in", fail)
+    assert column(run(sampler, name="warned"), "grad_norm") == column(quiet, "grad_norm")
+    assert capsys.readouterr().out.count("Its cause could not be measured") == 1
 
 
 def test_a_mismatch_is_on_record_before_it_stops_the_run(run, tmp_path, monkeypatch):

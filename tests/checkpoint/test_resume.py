@@ -68,7 +68,7 @@ def test_the_comparison_notices_lost_state(unbroken, tiny_model, tmp_path, monke
     if lost == "optimizer":
         monkeypatch.setattr(CompensatedAdamW, "load_state", lambda o, p, s: load(o, p, s | {"mean": s["mean"] * 0}))
     else:
-        monkeypatch.setattr(GRPO, "resume", lambda grpo, step, _: resume(grpo, step, {"rollout": None}))
+        monkeypatch.setattr(GRPO, "resume", lambda g, c: c.state["algorithm"].update(rollout=None) or resume(g, c))
     resumed = run("grpo", tiny_model("llama"), tmp_path / "run", COSINE, ASYNC)
     with pytest.raises(AssertionError):
         assert_same_weights(resumed, unbroken("grpo", COSINE, ASYNC))

@@ -14,10 +14,12 @@ from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.config.schema import AdamWConfig
 from nemo_rl_lite.ops import attention, native, rms_norm_cpu, rms_norm_torch
 from nemo_rl_lite.ops.adamw import adamw_step, sum_of_squares
+from nemo_rl_lite.ops.contexts import Contexts
 from nemo_rl_lite.ops.elementwise import rope, swiglu
 from nemo_rl_lite.ops.linear import product, remade_in_backward, wide_linear
 from nemo_rl_lite.ops.logprobs import LogitTransform, token_scores
 from tests.support.norms import EPS, SHAPES, assert_same_bits, norm_inputs
+from tests.support.operators import ATTENTION_SCALE, assert_near, both_ways, noise, plain_attention
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 CPU = torch.device("cpu")
@@ -41,22 +43,6 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def noise(*shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator) for shape in shapes]
-
-
-def both_ways(function, inputs, dtype=torch.float32):
-    leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
-    result = function(*leaves)
-    return [result.detach(), *torch.autograd.grad(result, leaves, noise(result.shape)[0].flip(0).to(dtype))]
-
-
-def assert_near(got, want, tolerance=3e-6):
-    for one, exact in zip(got, want, strict=True):
-        assert (one - exact).abs().max() <= tolerance * exact.abs().max().clamp(min=1)
 
 
 SIZES = st.sampled_from([1, 2, 5, 6, 7, 16, 47, 64, 65, 130, 385, 800])
@@ -93,32 +79,30 @@ def forests(draw):
     return [Segment(n, draw(st.sampled_from([None, *range(own)]))) for own, n in enumerate(lengths)]
 
 
-def plain_attention(segments, q, k, v):
-    """With one mask over the whole pack."""
-    visible, start, last_rows = torch.zeros(len(q), len(q), dtype=torch.bool), 0, []
-    for length, parent in segments:
-        rows = slice(start, start := start + length)
-        visible[rows] = False if parent is None else visible[last_rows[parent]]
-        visible[rows, rows] = torch.ones(length, length, dtype=torch.bool).tril()
-        last_rows.append(start - 1)
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * 0.3
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
-
-
 @seeded
-@given(forests(), st.sampled_from([(1, 1), (6, 2), (4, 1)]), st.sampled_from([3, 8, 64, 80]))
-def test_attention_is_near_fp64(segments, heads, width):
-    contexts = attention.Contexts(segments, CPU)
+@given(
+    forests(),
+    st.sampled_from([(1, 1), (6, 2), (4, 1)]),
+    st.sampled_from([3, 8, 64, 80]),
+    st.sampled_from([None, 1, 7, 40, 130]),
+    st.sampled_from([None, 0.7, 50.0]),
+)
+def test_attention_is_near_fp64(segments, heads, width, window, softcap):
+    contexts = Contexts(segments, CPU, window)
     inputs = noise(*((contexts.starts[-1], count, width) for count in (heads[0], heads[1], heads[1])))
-    exact = both_ways(functools.partial(plain_attention, segments), inputs, torch.float64)
-    for attend in (attention.on_cpu, attention.by_segment):
-        assert_near(both_ways(functools.partial(attend, contexts=contexts, scale=0.3), inputs), exact, 2e-5)
+    exact = both_ways(functools.partial(plain_attention, segments, window, softcap), inputs, torch.float64)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setitem(attention.BLOCK_SCORES, "cpu", 5000)  # so that a segment takes several blocks
+        for attend in (attention.on_cpu, attention.by_blocks):
+            ours = functools.partial(attend, contexts=contexts, scale=ATTENTION_SCALE, softcap=softcap)
+            assert_near(both_ways(ours, inputs), exact, 2e-5)
 
 
-def test_attentions_bits_depend_on_neither_threads_nor_where_a_sequence_is_cut():
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (75, 2.0)])
+def test_attentions_bits_depend_on_neither_threads_nor_where_a_sequence_is_cut(window, softcap):
     def run(*segments):
-        attend = functools.partial(attention.on_cpu, contexts=attention.Contexts(segments, CPU), scale=0.3)
+        contexts = Contexts(segments, CPU, window)
+        attend = functools.partial(attention.on_cpu, contexts=contexts, scale=0.3, softcap=softcap)
         return both_ways(attend, noise((300, 6, 16), (300, 2, 16), (300, 2, 16)))
 
     with threads(3):

@@ -90,7 +90,8 @@ def products(monkeypatch):
 
     def strict(a, b, scale_a, scale_b, *, bias, out_dtype):
         assert (a.stride(), b.stride()) == ((a.shape[1], 1), (1, b.shape[0]))
-        assert all(size and size % 16 == 0 for size in (*a.shape, *b.shape))
+        assert len(a) > 0
+        assert all(size and size % 16 == 0 for size in b.shape)
         assert all(t.data_ptr() % 16 == 0 for t in (a, b, scale_a, scale_b, bias) if t is not None)
         assert bias is None or bias.dtype == out_dtype == torch.bfloat16
         calls.append((a.dtype, b.dtype))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl_lite.ops import norm_fp8, norm_fp8_cuda, norm_fp8_torch, nvrtc
+from nemo_rl_lite.ops import fp8_cuda, norm_fp8_cuda, norm_fp8_torch, nvrtc
 from nemo_rl_lite.ops.fp8 import FORWARD
 from nemo_rl_lite.ops.rms_norm import DTYPES
 from nemo_rl_lite.shipped import KERNELS
@@ -123,7 +123,7 @@ def test_only_the_flag_puts_a_memset_in_the_launch_sequence(shim, monkeypatch, f
     if flag is not None:
         monkeypatch.setenv("NEMO_RL_LITE_FORCE_MEMSET", flag)
     x, weight = lossy_inputs((9, 300), torch.bfloat16)
-    launch, memset = norm_fp8._driver(x)
+    launch, memset = fp8_cuda.driver(norm_fp8_cuda.SOURCE, x)
     kernel, cpu = run_both(launch, norm, x, weight, memset)
     assert_same_results(kernel, cpu)
     assert (kernel[3] > 0).all()
@@ -142,7 +142,7 @@ def test_the_poison_shows_if_the_buffers_are_not_cleared(shim, norm):
     [
         ("  __syncthreads();  // between two sums\n", ""),
         ("  __syncthreads();\n    if (threadIdx.x != 0)", "  if (threadIdx.x != 0)"),
-        ("0x7FFFF + (size >> 20 & 1)", "0x80000"),
+        (" - 1 + (size >> DROPPED & 1)", ""),
     ],
     ids=["no barrier between sums", "no barrier before publishing", "ties away from zero"],
 )

@@ -4,7 +4,7 @@ from torch import nn
 
 from nemo_rl_lite.config.schema import AdamWConfig, SchedulerConfig
 from nemo_rl_lite.losses.sft import sft_loss
-from nemo_rl_lite.policy import optimizer as optimizer_module
+from nemo_rl_lite.ops import adamw
 from nemo_rl_lite.policy.optimizer import CompensatedAdamW, clipping_scale, learning_rate
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import load_policy
@@ -87,8 +87,8 @@ def test_bfloat16_learns_at_a_rate_where_plain_bf16_adamw_stalls(local_group, ti
     groups, lr, steps, falls = random_pairs(4), 3e-5, 150, {}
     for name in ("float32", "bfloat16", "bfloat16 uncompensated"):
         if name.endswith("uncompensated"):  # its embeddings are still fp32
-            monkeypatch.setattr(optimizer_module, "_join", lambda weight, remainder: weight.float())
-            monkeypatch.setattr(optimizer_module, "_split", lambda exact, weight, remainder: weight.copy_(exact))
+            monkeypatch.setattr(adamw, "join", lambda weight, remainder: weight.float())
+            monkeypatch.setattr(adamw, "split", lambda exact, weight, remainder: weight.copy_(exact))
         policy, losses = load_policy(local_group, tiny_model("llama"), name.split()[0], tokens=4096, reference=None), []
         for _ in range(steps):
             losses.append(policy.run_batch(groups, sft_loss, backward=True)["loss"])

@@ -66,7 +66,7 @@ class Swapped(LlamaMLP):
 )
 def test_only_a_true_swiglu_is_fused(kind, activation, fused):
     block = kind(LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act=activation))
-    assert f" {fused} SwiGLU" in fuse_blocks(block)
+    assert fuse_blocks(block).startswith(f"{fused} SwiGLU")
 
 
 def test_the_operations_counted_are_those_that_torch_counts_for_the_stock_model(local_group, tiny_model):

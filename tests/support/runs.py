@@ -15,6 +15,8 @@ from tests.support.tiny import random_pairs
 
 DPO_LOSS = functools.partial(dpo_loss, DPOSection())
 PRECISIONS = ["float32", "bfloat16-mixed", "bfloat16"]
+# Left to choose, a GPU would recompute no layer of a tiny model.
+EVERY_LAYER_RECOMPUTED = {"activation_checkpointing": True, "recomputed_layers": 1000}
 
 
 def load_policy(
@@ -28,9 +30,10 @@ def load_policy(
     mesh=(),
     **settings,
 ):
+    recomputing = EVERY_LAYER_RECOMPUTED if checkpointing else {}
     settings |= {
         "sequence_packing": {"train_mb_tokens": tokens},
-        "dtensor_cfg": {"activation_checkpointing": checkpointing, "lora_cfg": dict(lora), **dict(mesh)},
+        "dtensor_cfg": {**recomputing, "lora_cfg": dict(lora), **dict(mesh)},
     }
     return Policy(
         workers,

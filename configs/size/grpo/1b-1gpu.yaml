@@ -1,10 +1,11 @@
 # @package _global_
-# NOT RUN: what GRPO adds to ../1b-1gpu.yaml.
+# What GRPO adds to ../1b-1gpu.yaml.
 grpo:
   num_prompts_per_step: 16
 policy:
+  precision: bfloat16
   train_global_batch_size: null # an update takes the whole rollout
   generation:
     max_new_tokens: 1024
     vllm_cfg:
-      gpu_memory_utilization: 0.25
+      gpu_memory_utilization: 0.7

@@ -1,8 +1,9 @@
 # @package _global_
-# NOT RUN: what GRPO adds to ../32b-4nodes.yaml.
+# What GRPO adds to ../32b-4nodes.yaml.
 grpo:
   num_prompts_per_step: 96
 policy:
+  precision: bfloat16
   train_global_batch_size: null # an update takes the whole rollout
   generation:
     max_new_tokens: 1024
@@ -11,5 +12,5 @@ policy:
       resources:
         num_nodes: 1
     vllm_cfg:
-      gpu_memory_utilization: 0.85
+      gpu_memory_utilization: 0.8
       tensor_parallel_size: 4

@@ -1,5 +1,5 @@
 # @package _global_
-# NOT RUN: what GRPO adds to ../8b-lora.yaml.
+# What GRPO adds to ../8b-lora.yaml.
 grpo:
   num_prompts_per_step: 8
 policy:
@@ -7,4 +7,4 @@ policy:
   generation:
     max_new_tokens: 1024
     vllm_cfg:
-      gpu_memory_utilization: 0.4
+      gpu_memory_utilization: 0.7
