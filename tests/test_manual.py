@@ -42,13 +42,13 @@ def test_every_metric_is_in_the_manual_and_every_panel_is_of_a_metric(unbroken):
 
 @pytest.mark.parametrize("algorithm", SCHEMAS)
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("size/*.yaml")), ids=lambda path: path.stem)
-def test_each_size_fits_the_schema_and_says_whether_it_has_run(algorithm, path):
+def test_each_size_fits_the_schema_and_is_in_the_manual(algorithm, path):
     config = rl.load_config(algorithm, f"size={path.stem}", "data.train.data_path=a", "cluster.max_restarts=7")
     assert config.policy.model_name != SCHEMAS[algorithm]().policy.model_name
     assert config.cluster.gpus_per_node % config.policy.dtensor_cfg.tensor_parallel_size == 0
     assert config.cluster.max_restarts == 7
     assert algorithm != "grpo" or config.policy.generation.max_new_tokens == 1024
-    assert re.match("# (NOT RUN|RUN)", path.read_text().splitlines()[1])
+    assert config.policy.precision.startswith("bfloat16")
     assert f"`{path.stem}`" in (ROOT / "docs/configuration.md").read_text()
 
 

@@ -3,6 +3,7 @@ import torch
 
 from nemo_rl_lite.cluster.group import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
+from tests.support.timing import is_real_gpu
 
 
 def pytest_addoption(parser):
@@ -18,6 +19,13 @@ def device(request):
     return "cuda"
 
 
+@pytest.fixture
+def gpu(device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    return torch.device("cuda:0")
+
+
 def pytest_report_header():
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
     return f"torch {torch.__version__}, GPU: {gpu}"
@@ -25,9 +33,13 @@ def pytest_report_header():
 
 @pytest.fixture
 def report(device, capsys):
+    """Prints a measurement, unless no real GPU made it."""
+
     def show(line):
+        if not is_real_gpu(device):
+            return
         with capsys.disabled():
-            print(f"\n{torch.cuda.get_device_name() if device == 'cuda' else 'CPU rehearsal'}: {line}")
+            print(f"\n{torch.cuda.get_device_name()}: {line}")
 
     return show
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from nemo_rl_lite.ops.fp8 import FORWARD, GRADIENT, fp8_linear, quantize
 from nemo_rl_lite.ops.rms_norm import DTYPES
+from tests import simulated_gpu
 from tests.support.fp8_ops import (
     LINEAR_SHAPES,
     NORMS,
@@ -22,7 +23,7 @@ from tests.support.fp8_ops import (
     run_norm,
 )
 from tests.support.norms import SHAPES, STYLES, norm_inputs
-from tests.support.timing import microseconds
+from tests.support.timing import is_real_gpu, microseconds
 
 FLAG = "NEMO_RL_LITE_FORCE_MEMSET"
 
@@ -90,6 +91,8 @@ def test_fp8_linear_agrees_with_the_cpus(fp8_device, shape, dtype):
 
 
 def node_kinds(graph):
+    if simulated_gpu.MODE:
+        return dict(Counter(kind for kind, _ in graph.nodes))
     from cuda.bindings import driver
 
     def checked(status, *values):
@@ -112,7 +115,7 @@ def test_a_graph_holds_a_memset_only_with_the_flag(device, monkeypatch, report, 
     if device == "cpu":
         pytest.skip("graphs need a GPU")
     monkeypatch.setenv(FLAG, flag)
-    x, weight, other = norm_inputs(shape, torch.bfloat16)
+    x, weight, other = norm_inputs(shape if is_real_gpu(device) else (16, shape[1]), torch.bfloat16)
     inputs = [t.to(device) for t in (x, weight, weight.roll(3), SCALE)]
     call_norm(norm, *inputs)  # compiles and loads the kernels, which a capture does not allow
     graph = torch.cuda.CUDAGraph(keep_graph=True)
@@ -132,7 +135,7 @@ def test_a_graph_holds_a_memset_only_with_the_flag(device, monkeypatch, report, 
 
 @pytest.mark.parametrize("sizes", [(2048, 576, 1536), (8192, 4096, 4096), (8192, 4096, 14336)], ids=str)
 def test_fp8_is_near_bf16_and_both_are_timed(fp8_device, report, sizes):
-    rows, inputs, outputs = sizes if fp8_device == "cuda" else (size // 32 for size in sizes)
+    rows, inputs, outputs = sizes if is_real_gpu(fp8_device) else (size // 512 * 16 for size in sizes)
     x, weight, _, dy, scales = (t.to(fp8_device) for t in linear_inputs(((rows,), inputs, outputs), torch.bfloat16))
     leaves = x.requires_grad_(), weight.requires_grad_()
 

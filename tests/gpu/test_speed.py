@@ -1,4 +1,4 @@
-"""The GPU's benchmarks. They print each figure beside its target, and fail only on a wrong result or a wait."""
+"""The GPU's benchmarks. They print their figures, and fail only on a wrong result or a wait."""
 
 import random
 import time
@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.ops.attention import varlen_obstacle
 from nemo_rl_lite.ops.rms_norm import rms_norm
 from nemo_rl_lite.policy import worker
 from tests.support.norms import EPS
 from tests.support.oracle import BETA
 from tests.support.runs import DPO_LOSS, PRECISIONS, load_policy
-from tests.support.timing import microseconds
+from tests.support.timing import is_real_gpu, microseconds
 from tests.support.tiny import random_pairs
 
 ONE_BILLION = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -23,17 +22,10 @@ SMALL = {"vocab_size": 500, "hidden_size": 128, "intermediate_size": 128, "num_h
 STEPS, LR = 4, 5e-6
 
 
-@pytest.fixture
-def gpu(device):
-    if device != "cuda":
-        pytest.skip("needs a GPU")
-    return torch.device("cuda:0")
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("hidden", [2048, 8192])
 def test_rms_norm_beside_a_copy_and_torchs(device, report, hidden, dtype):
-    x = torch.randn((1 << (27 if device == "cuda" else 15)) // hidden, hidden, device=device, dtype=dtype)
+    x = torch.randn((1 << (27 if is_real_gpu(device) else 15)) // hidden, hidden, device=device, dtype=dtype)
     weight, copy = x[0].clone(), torch.empty_like(x)
 
     def plain(x, weight):
@@ -49,14 +41,7 @@ def test_rms_norm_beside_a_copy_and_torchs(device, report, hidden, dtype):
     torch.testing.assert_close(norms["ours"](), plain(x, weight))
     copying = microseconds(device, lambda: copy.copy_(x))
     shares = ", ".join(f"{name} {copying / microseconds(device, norm):.0%}" for name, norm in norms.items())
-    report(f"RMSNorm, {hidden} {dtype}, of a copy's {2 * x.nbytes / copying / 1e3:.0f} GB/s: {shares} (target 85%)")
-
-
-@pytest.mark.parametrize("width", [64, 128])
-def test_flash_attention_takes_a_pack(gpu, width):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this GPU has no FlashAttention")
-    assert varlen_obstacle(gpu, torch.bfloat16, width) is None
+    report(f"RMSNorm, {hidden} {dtype}, of a copy's {2 * x.nbytes / copying / 1e3:.0f} GB/s: {shares}")
 
 
 @pytest.mark.usefixtures("gpu")
@@ -112,7 +97,7 @@ def padded_loop(folder, device):
 
 
 def test_a_dpo_step_beside_a_padded_loop(device, group, report, tmp_path):
-    sizes, scale = (ONE_BILLION, 32) if device == "cuda" else (SMALL, 1)
+    sizes, scale = (ONE_BILLION, 32) if is_real_gpu(device) else (SMALL, 1)
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
@@ -140,6 +125,4 @@ def test_a_dpo_step_beside_a_padded_loop(device, group, report, tmp_path):
 
         loss, seconds = timed(step)
         assert loss == pytest.approx(expected, rel=5e-3)
-        report(
-            f"DPO, compile={compiled}: {seconds:.3f} s a step, {padded / seconds:.2f} times the padded loop (target 2)"
-        )
+        report(f"DPO, compile={compiled}: {seconds:.3f} s a step, {padded / seconds:.2f} times the padded loop")

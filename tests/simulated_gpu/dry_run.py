@@ -1,0 +1,196 @@
+"""Takes the first rank's step at full size, on shapes alone.
+
+    SIMULATED_GPU=dry python -m tests.simulated_gpu.dry_run dpo size=8b-1node [KEY=VALUE ...] [--system 2000]
+
+Reading the weights, and the start-up checks that compare values, are left out. All else is the product's own code.
+"""
+
+import argparse
+import functools
+import random
+import tempfile
+from dataclasses import asdict, dataclass
+
+import torch
+
+import nemo_rl_lite as rl
+from nemo_rl_lite.algorithms.planning import Planner
+from nemo_rl_lite.batch import Group, Totals, build_pack
+from nemo_rl_lite.generation.source import SourceWorker
+from nemo_rl_lite.generation.transport import Link
+from nemo_rl_lite.losses.dpo import dpo_loss
+from nemo_rl_lite.losses.grpo import grpo_loss
+from nemo_rl_lite.losses.sft import sft_loss
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.policy import attention, loading, worker
+from nemo_rl_lite.policy.pretrained import load_model_config
+from nemo_rl_lite.policy.sizes import meta_scorer
+from tests.simulated_gpu import IS_DRY, cost, runtime
+from tests.simulated_gpu.ledger import LEDGER
+from tests.simulated_gpu.models import save_config
+
+GB = 1e9
+PACKS = 2
+READS_METRICS = "_as_floats"  # the one function that may wait in a batch, after its last pack
+
+
+@dataclass(frozen=True)
+class Workload:
+    """An example's tokens. All share the system prompt."""
+
+    system: int = 0
+    prompt: int = 256
+    reply: int = 768
+
+
+def _blueprint(config, seed):
+    scorer = meta_scorer(load_model_config(config.model_name))
+    model = scorer.model
+    first = {weight: name for name, weight in model.named_parameters()}
+    names = {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
+    buffers = {name: torch.ones_like(buffer, device="cpu") for name, buffer in model.named_buffers()}
+    blueprint = loading.Blueprint(
+        model.config, attention.IMPLEMENTATION, {}, buffers, names, scorer.transform, True, None, []
+    )
+    loading.add_adapters(scorer, config, seed, torch.device("meta"))
+    return blueprint, {name: torch.zeros(()).expand(weight.shape) for name, weight in scorer.named_parameters()}
+
+
+def _full_pack(config, workload):
+    """As many groups as the budget holds. In GRPO, whose groups may split, a part of one more fills the rest."""
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(5, 30_000) for _ in range(count)]
+
+    size = config.grpo.num_generations_per_prompt if config.algorithm == "grpo" else config.unsplit_sequences
+    system, groups = tokens(workload.system), []
+    room = config.policy.sequence_packing.train_mb_tokens - len(system)
+    while (replies := min(size, (room - workload.prompt) // (workload.reply - 1))) >= config.unsplit_sequences:
+        names = ("advantages", "sampler_logprobs") if config.algorithm == "grpo" else ("reference_logprobs",)
+        values = {name: [[0.0] * workload.reply] * replies for name in names}
+        continuations = [tokens(workload.reply) for _ in range(replies)]
+        groups.append(Group(system + tokens(workload.prompt), continuations, values=values))
+        room -= workload.prompt + replies * (workload.reply - 1)
+    return build_pack(groups), Totals.of(groups * PACKS)
+
+
+def _loss(config):
+    if config.algorithm == "grpo":
+        return functools.partial(grpo_loss, config.loss_fn)
+    return functools.partial(dpo_loss, config.dpo) if config.algorithm == "dpo" else sft_loss
+
+
+class Phases:
+    """Collects what the ledger counted, phase by phase."""
+
+    def __init__(self):
+        self.peaks, self.hazards = {}, []
+
+    def end(self, name):
+        LEDGER.catch_up()
+        self.peaks[name] = LEDGER.peak
+        self.hazards += LEDGER.hazards
+        LEDGER.reset()
+
+
+def _between_steps(rank, config, pack, phases):
+    """GRPO's diagnosis, and a refit."""
+    generation = config.policy.generation
+    rank.measure_distances([pack], PLAIN, torch.bfloat16)
+    phases.end("diagnosis")
+    if generation.colocated.enabled:
+        rank.offload()
+    LEDGER.reset()
+    rank.open_link(Link("memory"))
+    for index in range(len(rank.plan_refit(torch.bfloat16, int(generation.refit_bucket_mib * 2**20), False))):
+        rank.send_bucket(index)
+    rank.release_bucket()
+    phases.end("refit")
+    engine = generation.vllm_cfg.gpu_memory_utilization * runtime.MEMORY  # as vLLM takes it
+    phases.peaks["sampling"] = engine + LEDGER.used * generation.colocated.enabled
+
+
+def _take_step(config, workload):
+    worker.read_on_first_rank = _blueprint
+    worker.check_layout = lambda *_: []
+    worker.check_flash = lambda *_: None
+    plan = Planner(config, runtime.MEMORY).plan({})
+    pack, totals = _full_pack(config, workload)
+    sampling = PLAIN
+    if config.algorithm == "grpo":
+        generation = config.policy.generation
+        sampling = Sampling(generation.temperature, generation.top_p, generation.top_k)
+
+    rank, phases = SourceWorker(), Phases()
+    rank.connect(0, plan.hardware.workers, "", "cuda")
+    rank.load(config.policy, config.reference, 0)
+    if config.policy.fp8_cfg.enabled:
+        rank.calibrate_fp8([pack], totals)
+    if config.algorithm == "grpo" and generation.colocated.enabled:
+        rank.offload()
+        rank.onload()
+    for parameter in rank.optimizer.parameters:  # as after an earlier step
+        rank.optimizer.state_of(parameter)
+    phases.end("load")
+
+    rank.begin_measuring(None)
+    rank.run_batch([pack] * PACKS, _loss(config), totals, sampling, True, False)
+    waits_in_packs = [wait for wait in LEDGER.waits if not wait.startswith(READS_METRICS)]
+    rank.step(1e-6)
+    step = sum(LEDGER.costs.values(), cost.Cost())
+    result = asdict(step) | {
+        "tokens": PACKS * len(pack.input_ids),
+        "recomputed_layers": rank.policy.recomputed_layers * config.policy.dtensor_cfg.activation_checkpointing,
+        "parts": {part: asdict(own) for part, own in LEDGER.costs.items()},
+        "traffic": LEDGER.traffic,
+        "waits": LEDGER.waits.total(),
+        "waits_in_packs": waits_in_packs,
+    }
+    result["mfu"] = rank.end_measuring()[1] / step.seconds / cost.PEAK_FLOPS
+    phases.end("step")
+    if config.algorithm == "grpo":
+        _between_steps(rank, config, pack, phases)
+    planned = {"planned_peak": plan.gpu_peak, "planned_step": sum(plan.training.values()), "fits": plan.fits}
+    return result | planned | {"peak": max(phases.peaks.values()), "peaks": phases.peaks, "hazards": phases.hazards}
+
+
+def dry_run(algorithm, overrides, workload):
+    """It patches the product and joins a process group, so it needs a process of its own."""
+    load = functools.partial(rl.load_config, algorithm, "data.train.data_path=unread", *overrides)
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_config(load().policy.model_name, folder)
+        return _take_step(load(f"policy.model_name={model}"), workload)
+
+
+def summary(result):
+    return (
+        f"{result['peak'] / GB:.1f} GB at the peak, {result['peaks']['step'] / GB:.1f} in the step "
+        f"({result['planned_step'] / GB:.1f} planned); {result['recomputed_layers']} layers recomputed; "
+        f"{result['launches']} launches, {result['bytes'] / GB:.0f} GB moved, {result['traffic'] / GB:.0f} GB sent; "
+        f"{result['waits']} host waits, {len(result['waits_in_packs'])} in packs; {len(result['hazards'])} hazards; "
+        f"estimated {result['seconds']:.3f} s and {result['mfu']:.1%} MFU"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("algorithm")
+    parser.add_argument("overrides", nargs="*")
+    for name, default in asdict(Workload()).items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="its tokens; default: %(default)s")
+    arguments = parser.parse_intermixed_args()
+    if not IS_DRY:
+        parser.error("set SIMULATED_GPU=dry")
+    workload = Workload(arguments.system, arguments.prompt, arguments.reply)
+    result = dry_run(arguments.algorithm, arguments.overrides, workload)
+    print(summary(result))
+    print("  peaks:", ", ".join(f"{phase} {size / GB:.1f} GB" for phase, size in result["peaks"].items()))
+    for part, own in sorted(result["parts"].items(), key=lambda item: -item[1]["seconds"]):
+        print(f"  {part:10}{own['launches']:7} launches{own['bytes'] / GB:7.0f} GB{own['seconds']:8.3f} s")
+    for problem in (*result["waits_in_packs"], *result["hazards"]):
+        print(f"  {problem}")
+
+
+if __name__ == "__main__":
+    main()
