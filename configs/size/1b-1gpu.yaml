@@ -1,5 +1,5 @@
 # @package _global_
-# NOT RUN: only checked against the schema. For one GPU of 80 GB.
+# For one GPU of 80 GB, and 55 GiB of host memory (25 without GRPO). `nemo-rl-lite plan` has the parts.
 policy:
   model_name: allenai/OLMo-2-0425-1B-Instruct
   precision: bfloat16-mixed

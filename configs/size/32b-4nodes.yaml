@@ -1,5 +1,5 @@
 # @package _global_
-# NOT RUN: only checked against the schema. For 32 GPUs of 80 GB, and 150 GB of host memory to load in.
+# For 32 GPUs of 80 GB, and 145 GiB of host memory on the first node. `nemo-rl-lite plan` has the parts.
 policy:
   model_name: Qwen/Qwen3-32B
   precision: bfloat16-mixed

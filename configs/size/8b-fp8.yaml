@@ -1,5 +1,5 @@
 # @package _global_
-# NOT RUN: only checked against the schema. For 8 GPUs of 80 GB with FP8, and 40 GB of host memory to load in.
+# For 8 GPUs of 80 GB with FP8, and 290 GiB of host memory (110 without GRPO). `nemo-rl-lite plan` has the parts.
 policy:
   model_name: Qwen/Qwen3-8B
   precision: bfloat16-mixed

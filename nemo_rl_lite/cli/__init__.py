@@ -36,12 +36,13 @@ def _with_configs(arguments: argparse.Namespace) -> None:
         documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
         sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
         return
-    is_quiet = arguments.command == "plan" and arguments.json  # so that a program can read the output
+    is_plan = arguments.command == "plan"
+    is_quiet = is_plan and arguments.json  # so that a program can read the output
     for number, config in enumerate(configs, 1):
         if arguments.multirun and not is_quiet:
             say(f"Run {number} of {len(configs)}" + f": {config.output_dir}" * (arguments.command == "train"))
         names_data = config.data.train.is_named or config.data.validation.is_named
-        if not (names_data or is_quiet) and (tuned := builtin_defaults(config.algorithm)):
+        if not (names_data or is_plan) and (tuned := builtin_defaults(config.algorithm)):
             say(f"Defaults for the built-in data: {', '.join(f'{key}={value}' for key, value in leaves(tuned))}")
         _carry_out(arguments, config)
 

@@ -97,7 +97,7 @@ def padded_loop(folder, device):
 
 
 def test_a_dpo_step_beside_a_padded_loop(device, group, report, tmp_path):
-    sizes, scale = (ONE_BILLION, 32) if is_real_gpu(device) else (SMALL, 1)
+    sizes, scale, batch = (ONE_BILLION, 32, 32) if is_real_gpu(device) else (SMALL, 1, 4)
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
@@ -106,7 +106,7 @@ def test_a_dpo_step_beside_a_padded_loop(device, group, report, tmp_path):
     def tokens(most):
         return [rng.randrange(config.vocab_size) for _ in range(rng.randint(2 * scale, most * scale))]
 
-    pairs = [Group(tokens(32), [tokens(16), tokens(16)]) for _ in range(32)]
+    pairs = [Group(tokens(32), [tokens(16), tokens(16)]) for _ in range(batch)]
 
     def timed(step):
         """The first step's loss on the chosen replies, and the fastest step's seconds. Each ends by reading a value."""

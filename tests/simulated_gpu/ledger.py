@@ -1,5 +1,6 @@
 """What the device counts: memory, launches and their estimated time, host waits and stream hazards."""
 
+import functools
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -30,8 +31,13 @@ def _frames():
         frame = frame.f_back
 
 
+@functools.cache
+def _part_of(filename):
+    return next((part for name, part in _PARTS.items() if name in filename), None)
+
+
 def _part():
-    return next((part for code in _frames() for name, part in _PARTS.items() if name in code.co_filename), "model")
+    return next(filter(None, (_part_of(code.co_filename) for code in _frames())), "model")
 
 
 def _caller():

@@ -1,9 +1,10 @@
 """Gives each of torch's operators a CUDA kernel, which checks devices, runs the CPU's kernel and counts the launch."""
 
 import functools
+from types import SimpleNamespace
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from tests.simulated_gpu import IS_DRY, cost, stand_ins
 from tests.simulated_gpu.ledger import LEDGER
@@ -20,7 +21,13 @@ _INDEXING = ("index", "index_put_", "_index_put_impl_")  # they take indices on 
 _TAKE_NUMBERS = ("add", "sub", "mul", "div")  # in place of a tensor
 
 _library = torch.library.Library("aten", "IMPL")
+_shapes = {}
 _offsets = {}  # by address. A dry run has no values, but attention's cost depends on these
+
+
+def _check_storage(tensor):
+    if tensor.is_cuda and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("a kernel was given freed storage")
 
 
 def on_host(value):
@@ -29,8 +36,7 @@ def on_host(value):
         return _HOST
     if not isinstance(value, torch.Tensor):
         return value
-    if value.is_cuda and value.numel() and not value.untyped_storage().nbytes():
-        raise RuntimeError("a kernel was given freed storage")
+    _check_storage(value)
     if IS_DRY or not value.numel():
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_HOST)
     return torch.ops.simulated_gpu.on_host(value) if value.is_cuda else value
@@ -46,7 +52,11 @@ def _on_device(value):
 
 
 def tensors_in(values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []
 
 
 def _copy(target, source, non_blocking=False):
@@ -83,20 +93,54 @@ def _check_devices(operator, name, arguments, tensors):
         LEDGER.wait(name)
 
 
+@functools.cache
+def _parameters(operator):
+    return [
+        SimpleNamespace(
+            name=p.name, is_tensor=str(p.type) == "Tensor", is_written=p.alias_info and p.alias_info.is_write
+        )
+        for p in operator._schema.arguments
+    ]
+
+
 def _with_numbers_wrapped(operator, arguments):
     """A kernel in Python gets a plain number where the caller gave one for a tensor."""
     return [
         torch.tensor(value, dtype=torch.result_type(*arguments[:2]))
-        if type(value) in (int, float, bool) and str(parameter.type) == "Tensor"
+        if type(value) in (int, float, bool) and parameter.is_tensor
         else value
-        for value, parameter in zip(arguments, operator._schema.arguments, strict=False)
+        for value, parameter in zip(arguments, _parameters(operator), strict=False)
     ]
 
 
 def _written(operator, arguments, options):
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), arguments, strict=False)) | options
-    return [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write and p.name in given]
+    given = dict(zip((parameter.name for parameter in _parameters(operator)), arguments, strict=False)) | options
+    return [given[p.name] for p in _parameters(operator) if p.is_written and p.name in given]
+
+
+def _signature(value):
+    """Returns all that a dry kernel's result depends on."""
+    if isinstance(value, torch.Tensor):
+        _check_storage(value)
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _compute(operator, arguments, options):
+    """Runs the kernel on the host. Returns its result, and the arguments that it wrote."""
+    host_arguments, host_options = tree_map(on_host, (arguments, options))
+    result = None
+    if operator._schema.returns or not IS_DRY:
+        result = stand_ins.STAND_INS.get(operator, operator)(*host_arguments, **host_options)
+    return result, _written(operator, host_arguments, host_options)
+
+
+def _compute_shapes(operator, arguments, options):
+    """Meta kernels are slow, and every layer asks them the same."""
+    key = operator, _signature(arguments), _signature(list(options.items()))
+    if key not in _shapes:
+        _shapes[key] = _compute(operator, arguments, options)
+    return _shapes[key]
 
 
 def _run(operator, /, *arguments, **options):
@@ -108,12 +152,8 @@ def _run(operator, /, *arguments, **options):
     if name.rstrip("_") not in _TAKE_NUMBERS:
         arguments = _with_numbers_wrapped(operator, arguments)
 
-    host_arguments, host_options = tree_map(on_host, (arguments, options))
-    result = None
-    if returns or not IS_DRY:
-        result = stand_ins.STAND_INS.get(operator, operator)(*host_arguments, **host_options)
+    result, host_written = (_compute_shapes if IS_DRY else _compute)(operator, arguments, options)
     written = _written(operator, arguments, options)
-    host_written = _written(operator, host_arguments, host_options)
     for tensor, host_tensor in zip(tensors_in(written), tensors_in(host_written), strict=True):
         if tensor.shape != host_tensor.shape:  # an empty `out`
             on_host(tensor.resize_(host_tensor.shape)).copy_(host_tensor)
