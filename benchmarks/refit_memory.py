@@ -5,10 +5,10 @@ import re
 import sys
 from pathlib import Path
 
-from nemo_rl_lite.algorithms.grpo import prepare_grpo
+from nemo_rl_lite.algorithms.grpo.algorithm import prepare_grpo
+from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.cli.compose import load_configs
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH
-from nemo_rl_lite.config.grpo import GRPOConfig
 
 
 def peak_mib(_: object) -> float:

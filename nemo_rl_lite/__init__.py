@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl_lite.algorithms.api import Result, evaluate, run
     from nemo_rl_lite.cli.compose import load_config
-    from nemo_rl_lite.errors import InputError, RunError
-    from nemo_rl_lite.losses.base import LossInput, LossOutput
-    from nemo_rl_lite.registry import register_environment, register_loss, register_reward
+    from nemo_rl_lite.loss import LossInput, LossOutput
+    from nemo_rl_lite.runner.api import Result, evaluate, run
     from nemo_rl_lite.tracking.report import write_report
+    from nemo_rl_lite.utils.errors import InputError, RunError
+    from nemo_rl_lite.utils.user_code import register_environment, register_loss, register_reward
 
 __all__ = [
     "InputError",
@@ -26,11 +26,11 @@ __all__ = [
     "write_report",
 ]
 _HOMES = {
-    "errors": ("InputError", "RunError"),
-    "registry": ("register_environment", "register_loss", "register_reward"),
-    "losses.base": ("LossInput", "LossOutput"),
+    "utils.errors": ("InputError", "RunError"),
+    "utils.user_code": ("register_environment", "register_loss", "register_reward"),
+    "loss": ("LossInput", "LossOutput"),
     "tracking.report": ("write_report",),
-    "algorithms.api": ("Result", "evaluate", "run"),
+    "runner.api": ("Result", "evaluate", "run"),
     "cli.compose": ("load_config",),
 }
 

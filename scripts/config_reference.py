@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.config.schema import ScheduleConfig
 
 HEAD = """# Config keys

@@ -12,7 +12,7 @@ from hydra import compose, initialize_config_dir
 
 import nemo_rl_lite as rl
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.registry import REGISTERED
+from nemo_rl_lite.utils.user_code import REGISTERED
 from tests.support.data import load
 from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.resuming import ROWS, assert_same_weights, overrides, run

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import nemo_rl_lite as rl
-from nemo_rl_lite.config import elsewhere
-from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.algorithms.registry import SCHEMAS
+from nemo_rl_lite.config import migration as elsewhere
 from nemo_rl_lite.config.validate import leaves
-from nemo_rl_lite.shipped import CONFIGS
 from nemo_rl_lite.tracking.panels import SECTIONS
+from nemo_rl_lite.utils.shipped import CONFIGS
 from tests.support.runs import read_metrics
 
 ROOT = Path(__file__).parents[1]

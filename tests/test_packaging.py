@@ -18,9 +18,7 @@ def test_the_wheel_trains_with_its_own_configs_kernels_and_template(tiny_model, 
     shipped = tmp_path / "site/nemo_rl_lite/_shipped"
     files = [path.relative_to(ROOT) for name in ("configs", "kernels") for path in (ROOT / name).rglob("*.*")]
     assert [path for path in files if not (shipped / path).exists()] == []
-    program = (
-        "import sys, nemo_rl_lite.cli, nemo_rl_lite.shipped as s; print(s.KERNELS); sys.exit(nemo_rl_lite.cli.main())"
-    )
+    program = "import sys, nemo_rl_lite.cli as c, nemo_rl_lite.utils.shipped as s; print(s.KERNELS); sys.exit(c.main())"
     settings = [f"policy.model_name={tiny_model('llama')}", "cluster.launcher=local", "logger.wandb_enabled=false"]
     command = [sys.executable, "-c", program, "dpo", "precision=float32", "dpo.max_num_steps=1", "output_dir=run"]
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import nemo_rl_lite as rl
-from nemo_rl_lite.redaction import redacted
+from nemo_rl_lite.utils.redaction import redacted
 from tests.support.resuming import overrides
 
 HUB_TOKEN = "hf_" + "a1" * 17

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 PROGRAM = r"""
-from nemo_rl_lite.terminal import progress, say
+from nemo_rl_lite.utils.terminal import progress, say
 say("[red]caf\xe9 \x1b]0;title\x07 :smile:")
 with progress(2) as show:
     show(2, "[/bold] done")

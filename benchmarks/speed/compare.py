@@ -17,9 +17,9 @@ from measure import Measurement
 from trainers import ROWS, Workload, ours, trl
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from nemo_rl_lite.ops.heap import keep_freed_memory
+from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.rms_norm import rms_norm
-from nemo_rl_lite.policy.meter import product_rate
+from nemo_rl_lite.workers.meter import matmul_rate
 
 LOSS_TOLERANCE = 1e-4
 COMPARISONS = {"chat": "dpo", "long": "dpo", "sft": "sft", "grpo": "grpo"}
@@ -157,7 +157,7 @@ def parse() -> argparse.Namespace:
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
-    rate = product_rate(torch.device("cpu"), torch.float32, repeats=100)
+    rate = matmul_rate(torch.device("cpu"), torch.float32, repeats=100)
     cores = len(os.sched_getaffinity(0))
     print(f"{cores} cores of {get_cpu_info()['brand_raw']}, {rate / 1e9:.0f} GFLOP/s; {arguments.model} in float32")
     files = {

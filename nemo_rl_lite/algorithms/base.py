@@ -8,8 +8,8 @@ from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.checkpoint.store import Checkpoint
 from nemo_rl_lite.cluster.group import Launch
-from nemo_rl_lite.cluster.policy import Policy
-from nemo_rl_lite.losses.base import LossFunction
+from nemo_rl_lite.cluster.model import Policy
+from nemo_rl_lite.loss import LossFunction
 
 Metrics = dict[str, float]
 

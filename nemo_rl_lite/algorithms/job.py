@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
+from nemo_rl_lite.algorithms.sft.config import SFTConfig
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.checkpoint.store import CheckpointStore
-from nemo_rl_lite.config.grpo import GRPOConfig
 from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.config.sft import SFTConfig
-from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.chat.tokenizer import load_tokenizer
 from nemo_rl_lite.data.dataset import Dataset, indices_of_step, load_dataset
 from nemo_rl_lite.data.records import Recipe
-from nemo_rl_lite.data.tokenizer import load_tokenizer
-from nemo_rl_lite.durable import sole_use
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.policy.pretrained import load_model_config, position_limit, quiet_transformers
-from nemo_rl_lite.rewards.builtin import COMPARING
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
+from nemo_rl_lite.rollout.rewards.builtin import COMPARING
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
 from nemo_rl_lite.tracking.tensorboard_run import check_tensorboard
 from nemo_rl_lite.tracking.wandb_run import check_wandb
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.files import lock_dir
+from nemo_rl_lite.utils.terminal import say
 
 SAMPLE_ROWS = 32
 
@@ -40,7 +40,7 @@ class Job:
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.dataset.train) / self.config.rows_per_step)
+        return math.ceil(len(self.dataset.train) / self.config.examples_per_step)
 
     @property
     def total_steps(self) -> int:
@@ -50,7 +50,7 @@ class Job:
     def indices(self, step: int) -> list[int]:
         config = self.config
         return indices_of_step(
-            step, len(self.dataset.train), config.rows_per_step, config.data.shuffle, config.schedule.seed
+            step, len(self.dataset.train), config.examples_per_step, config.data.shuffle, config.schedule.seed
         )
 
     def rows(self, step: int) -> list[Any]:
@@ -70,7 +70,7 @@ class Job:
             keys.setdefault(self.checkpoints.folder.resolve(), "checkpointing.checkpoint_dir")
         with ExitStack() as claims:
             for folder, key in keys.items():
-                claims.enter_context(sole_use(folder, key))
+                claims.enter_context(lock_dir(folder, key))
             yield tuple(keys)
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from nemo_rl_lite.checkpoint.tensors import checksums_of, file_name
 from nemo_rl_lite.config.schema import CheckpointingConfig
-from nemo_rl_lite.durable import publish_folder, remove_folder
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.files import publish_folder, remove_folder
+from nemo_rl_lite.utils.terminal import say
 
 FORMAT = 1
 STATE, CHECKSUMS = "state.json", "SHA256SUMS"

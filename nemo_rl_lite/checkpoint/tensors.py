@@ -17,8 +17,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_rl_lite.durable import sync
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.files import sync
 
 
 class Part(NamedTuple):

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from nemo_rl_lite.cli.arguments import parse
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import leaves
-from nemo_rl_lite.errors import Interrupted, ReportedError
-from nemo_rl_lite.terminal import say, say_error
+from nemo_rl_lite.utils.errors import Interrupted, ReportedError
+from nemo_rl_lite.utils.terminal import say, say_error
 
 
 def _carry_out(arguments: argparse.Namespace, config: RunConfig) -> None:
-    from nemo_rl_lite.algorithms import api, planning, preview
+    from nemo_rl_lite.runner import api, planning, preview
 
     if arguments.command == "plan":
         planning.run_plan(config, arguments.gpu_memory, arguments.json)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.config.schema import WandbConfig
 from nemo_rl_lite.config.validate import leaves
 
 _COMMANDS = {
     "preview": "Show the data as a run would read it, without loading any weights.",
     "plan": "Estimate a job's GPU memory, host memory and disk, and say what to change if it does not fit.",
-    "eval": "Score a model on the validation data. The last line is the metrics, as JSON.",
+    "eval": "Evaluate a model on the validation data. The last line is the metrics, as JSON.",
     "report": "Write one HTML page on a run, or one that compares several.",
     "workspace": "Save a wandb workspace with the sections Training, Numerics and Speed.",
 }

@@ -16,17 +16,17 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl_lite.config.algorithms import SCHEMAS
-from nemo_rl_lite.config.elsewhere import advice
-from nemo_rl_lite.config.grpo import GRPOConfig
+from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
+from nemo_rl_lite.algorithms.registry import SCHEMAS
+from nemo_rl_lite.algorithms.sft.config import SFTConfig
+from nemo_rl_lite.config.migration import advice
 from nemo_rl_lite.config.schema import DPOConfig, RunConfig
-from nemo_rl_lite.config.sft import SFTConfig
 from nemo_rl_lite.config.typed import annotation_of, is_section, needs_quotes, tidy
 from nemo_rl_lite.config.validate import leaves, validate
-from nemo_rl_lite.errors import InputError, summarize
-from nemo_rl_lite.shipped import CONFIGS
-from nemo_rl_lite.textfile import read_text
 from nemo_rl_lite.tracking.run_folder import timestamped_folder
+from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.shipped import CONFIGS
+from nemo_rl_lite.utils.text_files import read_text
 
 _DATA_KEYS = "train.data_path", "train.dataset_name", "validation.data_path", "validation.dataset_name"
 

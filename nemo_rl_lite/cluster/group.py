@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import torch
 
 from nemo_rl_lite.config.schema import ClusterConfig
-from nemo_rl_lite.errors import OUT_OF_MEMORY, InputError, RunError, summarize
-from nemo_rl_lite.generation.source import SourceWorker
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.utils.errors import OUT_OF_MEMORY, InputError, RunError, summarize
+from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.workers.refit import SourceWorker
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Workers on one machine need no network, and would otherwise look up its name and listen on it.

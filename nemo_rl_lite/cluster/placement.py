@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from nemo_rl_lite.config.grpo import GenerationConfig
+from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import ClusterConfig
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from dataclasses import replace
 
 import torch
 
+from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, LocalGroup, WorkerGroup, local_workers
-from nemo_rl_lite.cluster.ray_session import ray_session
-from nemo_rl_lite.config.grpo import GRPOConfig
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.cluster.ray.session import ray_session
 from nemo_rl_lite.generation.engine import Completion, Engine, EngineConfig, Request
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.generation.transport import Link
-from nemo_rl_lite.generation.vllm_engine import VllmEngine
-from nemo_rl_lite.ops.linear import needs_widening
+from nemo_rl_lite.generation.vllm.engine import VllmEngine
+from nemo_rl_lite.model.pretrained import absolute_name
+from nemo_rl_lite.model.transforms.shard import DTYPES
+from nemo_rl_lite.ops.linear import emulates_bf16
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.policy.pretrained import absolute_name
-from nemo_rl_lite.policy.shard import DTYPES
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.terminal import say
 
 ENGINES: dict[str, type[Engine]] = {"vllm": VllmEngine, "transformers": TransformersEngine}
 
@@ -54,7 +54,7 @@ def start_workers_and_engines(
             yield workers, LocalGroup(ENGINES[backend](), workers.on_gpus)
         return
     with ray_session(config.cluster.address) as where:
-        from nemo_rl_lite.cluster.ray_actors import ray_workers_and_engines
+        from nemo_rl_lite.cluster.ray.actors import ray_workers_and_engines
 
         with ray_workers_and_engines(config, ENGINES[backend], where, launch) as groups:
             yield groups
@@ -64,7 +64,7 @@ def _sampler_dtype(config: GRPOConfig, engines: WorkerGroup) -> tuple[torch.dtyp
     if asked := config.policy.generation.vllm_cfg.precision:
         return getattr(torch, asked), "as asked"
     dtype = DTYPES[config.policy.precision].compute
-    if not engines.on_gpus and needs_widening(torch.device("cpu"), dtype):
+    if not engines.on_gpus and emulates_bf16(torch.device("cpu"), dtype):
         return torch.float32, "since this CPU lacks bf16 instructions"
     return dtype, "like the policy's compute"
 
@@ -83,13 +83,11 @@ class Sampler:
     ) -> None:
         self._workers, self._engines, policy = workers, engines, config.policy
         self.backend = backend
-        self.takes_turns = (
-            engines.on_gpus and policy.generation.colocated.enabled and not config.grpo.async_grpo.enabled
-        )
+        self.colocated = engines.on_gpus and policy.generation.colocated.enabled and not config.grpo.async_grpo.enabled
         self.dtype, reason = _sampler_dtype(config, engines)
         say(f"Sampler's dtype: {str(self.dtype).removeprefix('torch.')}, {reason}")
         model, tokenizer = absolute_name(policy.model_name), absolute_name(policy.tokenizer.name or policy.model_name)
-        if self.takes_turns:
+        if self.colocated:
             say("Colocated: the policy and its optimizer wait in host memory while the engines sample")
         self._offload_policy()
         engines.call(
@@ -123,12 +121,12 @@ class Sampler:
         return link.kind
 
     def _offload_policy(self) -> None:
-        if self.takes_turns:
+        if self.colocated:
             self._workers.call("offload")
 
     def sleep(self) -> None:
         """Hands shared GPUs back to the policy, until the next refit."""
-        if self.takes_turns:
+        if self.colocated:
             self._engines.call("sleep")
             self._workers.call("onload")
 
@@ -143,7 +141,7 @@ class Sampler:
             sent |= offers[0].checksums
             self._engines.call("load_bucket", replace(offers[0], handles=handles))
         self._workers.call("release_bucket")
-        if self.takes_turns:
+        if self.colocated:
             self._workers.call("release_cached_memory")
         mismatched = self._engines.call("finish_refit", version, sent, self._wire_dtype)
         return list(dict.fromkeys(name for names in mismatched for name in names))

@@ -255,7 +255,7 @@ class RunConfig(Section):
         return getattr(self, self.algorithm)
 
     @property
-    def rows_per_step(self) -> int:
+    def examples_per_step(self) -> int:
         return self.policy.train_global_batch_size
 
     @property

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from nemo_rl_lite.config.elsewhere import advice
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.config.migration import advice
+from nemo_rl_lite.utils.errors import InputError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

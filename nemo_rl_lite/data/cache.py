@@ -13,16 +13,16 @@ import pyarrow as pa
 
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.prepare import Summary, prepare
+from nemo_rl_lite.data.readers.sources import Source
 from nemo_rl_lite.data.records import Recorder
-from nemo_rl_lite.data.sources import Source
-from nemo_rl_lite.errors import InputError, summarize
-from nemo_rl_lite.shipped import cache_folder
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.shipped import cache_folder
+from nemo_rl_lite.utils.terminal import say
 
 
 def _key(sources: Sequence[Source], recorder: Recorder) -> str:
     """This package's own code is part of it, so that no later version reads an earlier one's tokens."""
-    code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))]
     content = [(source.name, source.fingerprint()) for source in sources]
     return hashlib.sha256(
         json.dumps([code, content, asdict(recorder.recipe), recorder.encoder.fingerprint()]).encode()

@@ -12,11 +12,11 @@ import pyarrow as pa
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.builtin import builtin_rows
 from nemo_rl_lite.data.cache import load_or_prepare
-from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.readers.sources import Source, find_sources, listed
 from nemo_rl_lite.data.records import SCHEMA, Recipe, Recorder, from_record
-from nemo_rl_lite.data.sources import Source, find_sources, listed
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.terminal import say
 
 
 class Rows(Sequence[Any]):

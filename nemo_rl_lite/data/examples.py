@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl_lite.data.messages import (
+from nemo_rl_lite.data.chat.messages import (
     SHAPE,
     Message,
     decoded,
@@ -13,8 +13,8 @@ from nemo_rl_lite.data.messages import (
     read_messages,
     read_text_field,
 )
-from nemo_rl_lite.data.rows import BadRow, kind_of, lookup
-from nemo_rl_lite.data.shapes import Shape, column_value
+from nemo_rl_lite.data.formats import Shape, column_value
+from nemo_rl_lite.data.readers.rows import BadExample, kind_of, lookup
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Fields:
     def need(self, ours: str, expected: str = SHAPE) -> Any:
         if (value := self.get(ours)) is None:
             problem = f"field {self.names.get(ours, ours)!r}: missing or null; expected {expected}"
-            raise BadRow(f"{problem}. {describe_fields(self.row)}; data.columns.{ours} names another")
+            raise BadExample(f"{problem}. {describe_fields(self.row)}; data.columns.{ours} names another")
         return value
 
     def text(self, ours: str) -> str | None:
@@ -54,7 +54,7 @@ class _Fields:
         if isinstance(value, str) and is_transcript(self.get("prompt")):
             value = value.removeprefix(" ")  # the space after "Assistant:"
         if (turns := read_messages(value, field, "assistant"))[-1]["role"] != "assistant":
-            raise BadRow(f"field {field!r}: should end with the assistant's reply, not a {turns[-1]['role']} turn")
+            raise BadExample(f"field {field!r}: should end with the assistant's reply, not a {turns[-1]['role']} turn")
         return turns
 
     def prompt(self) -> list[Message]:
@@ -84,13 +84,13 @@ def _ranked_sides(fields: _Fields) -> dict[str, Any]:
     expected = 'a list of two or more {"rank", "completion"} objects'
     entries = decoded(fields.need("completions", expected), "completions")
     if not isinstance(entries, list) or len(entries) < 2 or not all(isinstance(entry, dict) for entry in entries):
-        raise BadRow(f"field 'completions': expected {expected}, got {kind_of(entries)}")
+        raise BadExample(f"field 'completions': expected {expected}, got {kind_of(entries)}")
     try:
         ranks = [float(lookup(entry, "rank")) for entry in entries]
     except (TypeError, ValueError, OverflowError):
-        raise BadRow("field 'completions': each needs a number as its rank") from None
+        raise BadExample("field 'completions': each needs a number as its rank") from None
     if not min(ranks) < max(ranks):
-        raise BadRow("field 'completions': all have the same rank, so none is preferred")
+        raise BadExample("field 'completions': all have the same rank, so none is preferred")
     indices = ranks.index(min(ranks)), ranks.index(max(ranks))
     return {f"completions[{index}].completion": lookup(entries[index], "completion") for index in indices}
 
@@ -102,11 +102,11 @@ def _sides(fields: _Fields) -> dict[str, Any]:
     wanted = {"pairs": ("chosen", "rejected"), "prompts and completions": ("completion",)}.get(fields.shape.kind, ())
     sides = {fields.names[ours]: fields.need(ours) for ours in wanted}
     if len(sides) < len(wanted):
-        raise BadRow("data.columns names one column for both chosen and rejected")
+        raise BadExample("data.columns names one column for both chosen and rejected")
     if fields.shape.sides_repeat_prompt:
         prompt = fields.need("prompt")
         if not all(isinstance(side, str) and side.startswith(str(prompt)) for side in sides.values()):
-            raise BadRow(
+            raise BadExample(
                 f"field {fields.names['prompt']!r}: the sides do not begin with it, as in the file's first rows"
             )
         return {name: side.removeprefix(str(prompt)).lstrip() for name, side in sides.items()}
@@ -129,26 +129,26 @@ def _context_and_replies(fields: _Fields, sides: dict[str, Any]) -> tuple[list[M
     turns = [fields.reply_turns(value, name) for name, value in sides.items()]
     history, names = turns[0][:-1] if turns else [], list(sides)
     if any(side[:-1] != history for side in turns):
-        raise BadRow(f"fields {names[0]!r} and {names[1]!r}: differ before their last reply")
+        raise BadExample(f"fields {names[0]!r} and {names[1]!r}: differ before their last reply")
     prompt = fields.prompt() if not history or fields.get("prompt") not in (None, []) else []
     if not history or history[0]["role"] == "assistant":
         prompt += history
     elif all(message in history for message in prompt if message["role"] != "system"):  # the sides repeat it
         prompt = [message for message in prompt if message not in history] + history
     else:
-        raise BadRow(f"field {fields.names['prompt']!r}: is not the prompt that {names[0]!r} begins with")
+        raise BadExample(f"field {fields.names['prompt']!r}: is not the prompt that {names[0]!r} begins with")
     if prompt[-1]["role"] == "assistant" and not history:
-        raise BadRow(f"field {fields.names['prompt']!r}: ends with an assistant turn, so the reply answers nothing")
+        raise BadExample(f"field {fields.names['prompt']!r}: ends with an assistant turn, so the reply answers nothing")
     return prompt, [side[-1] for side in turns]
 
 
 def read_example(row: Any, shape: Shape | None, system_prompt: str | None) -> Example | Text:
-    if isinstance(row, BadRow):
+    if isinstance(row, BadExample):
         raise row
     if not isinstance(row, dict):
-        raise BadRow(f"expected an object with named fields, got {kind_of(row)}")
+        raise BadExample(f"expected an object with named fields, got {kind_of(row)}")
     if shape is None:
-        raise BadRow(
+        raise BadExample(
             "expected fields such as messages, prompt and completion, or text. "
             f"{describe_fields(row)}; data.columns says which is which, as in data.columns.prompt=NAME"
         )
@@ -169,8 +169,8 @@ def read_example(row: Any, shape: Shape | None, system_prompt: str | None) -> Ex
     if (system := fields.text("system") or system_prompt) and not (context and context[0]["role"] == "system"):
         context.insert(0, {"role": "system", "content": system})
     if not context:
-        raise BadRow("has only a reply, and nothing that it answers")
+        raise BadExample("has only a reply, and nothing that it answers")
     tools = decoded(fields.get("tools"), "tools") or None
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRow(f"field {shape.columns['tools']!r}: expected a list of JSON schemas, got {kind_of(tools)}")
+        raise BadExample(f"field {shape.columns['tools']!r}: expected a list of JSON schemas, got {kind_of(tools)}")
     return Example(context, replies, tools, fields.text("answer"))

@@ -17,12 +17,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from nemo_rl_lite.data.formats import SAMPLE_ROWS, Shape, detect_shape, known_columns
+from nemo_rl_lite.data.readers.rows import Row, size_of
+from nemo_rl_lite.data.readers.sources import Source
 from nemo_rl_lite.data.records import SCHEMA, Recorder
-from nemo_rl_lite.data.rows import Row, size_of
-from nemo_rl_lite.data.shapes import SAMPLE_ROWS, Shape, detect_shape, known_columns
-from nemo_rl_lite.data.sources import Source
-from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.terminal import share_done
+from nemo_rl_lite.utils.errors import RunError
+from nemo_rl_lite.utils.terminal import share_done
 
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 1 << 21

@@ -12,12 +12,12 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.data.chat import ChatEncoder, Tools
+from nemo_rl_lite.data.chat.encoder import ChatEncoder, Tools
+from nemo_rl_lite.data.chat.messages import Message
 from nemo_rl_lite.data.examples import Example, Text, describe_fields, read_example
-from nemo_rl_lite.data.messages import Message
-from nemo_rl_lite.data.rows import BadRow, Row
-from nemo_rl_lite.data.shapes import Shape
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.data.formats import Shape
+from nemo_rl_lite.data.readers.rows import BadExample, Row
+from nemo_rl_lite.utils.errors import InputError
 
 SCHEMA = pa.schema(
     {
@@ -76,7 +76,7 @@ def _merged(turns: Sequence[tuple[list[int], list[int]]]) -> Group:
         sequences.append((context + reply, mask + [False] * (len(context) - len(ids)) + [True] * len(reply)))
     shared = len(os.path.commonprefix([ids[: mask.index(True)] for ids, mask in sequences]))  # noqa: RUF071
     if not shared:
-        raise BadRow("the chat template begins its turns with different tokens")
+        raise BadExample("the chat template begins its turns with different tokens")
     continuations, masks = ([part[shared:] for part in parts] for parts in zip(*sequences, strict=True))
     return Group(sequences[0][0][:shared], continuations, masks, separable=True)
 
@@ -107,7 +107,7 @@ class Recorder:
         try:
             example = read_example(row.value, shape, recipe.system_prompt)
             group, details = self._encode(example, row)
-        except BadRow as problem:
+        except BadExample as problem:
             if recipe.on_bad_row == "error":
                 raise InputError(f"{row.place}: {problem}. data.on_bad_row=skip skips such rows") from None
             return None, [("skipped as bad", f"{row.place}: {problem}")]
@@ -148,10 +148,10 @@ class Recorder:
 
     def _prompt(self, example: Example | Text, row: Row) -> tuple[Group, str]:
         if isinstance(example, Text):
-            raise BadRow(f"GRPO needs a prompt. {describe_fields(row.value)}; data.columns.prompt says which it is")
+            raise BadExample(f"GRPO needs a prompt. {describe_fields(row.value)}; data.columns.prompt says which it is")
         answer = example.answer if example.answer is not None else next((r["content"] for r in example.replies), None)
         if self.recipe.needs_answers and not (answer or "").strip():
-            raise BadRow(
+            raise BadExample(
                 "field 'answer': missing or empty; the rewards math and exact_match compare with it. "
                 f"{describe_fields(row.value)}; data.columns.answer names another, and grpo.rewards other rewards"
             )
@@ -163,14 +163,14 @@ class Recorder:
         if isinstance(example, Text):
             prompt, (reply,) = self.encoder.encode_text(example.context, example.replies[:1])
             if len(prompt) + len(reply) < 2:
-                raise BadRow("has no text")
+                raise BadExample("has no text")
             return [(prompt, reply) if prompt else (reply[:1], reply[1:])]  # nothing predicts the first token
         messages = [*example.context, *example.replies[:1]]
         scored = [
             n for n, message in enumerate(messages) if n and message["role"] == "assistant" and "weight" not in message
         ]
         if not scored:
-            raise BadRow(
+            raise BadExample(
                 f"has no assistant turn to learn from. {describe_fields(row.value)}; data.columns.completion names one"
             )
         turns = []

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from nemo_rl_lite.config.grpo import GenerationConfig
+from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.ops.sampling import Sampling
 

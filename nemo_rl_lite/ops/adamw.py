@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nemo_rl_lite.config.schema import AdamWConfig
-from nemo_rl_lite.ops import cuda, native
+from nemo_rl_lite.ops.backends import cpu, cuda
 
 SOURCE = "adamw.cu"
 RUN = 1 << 16  # values that one of a CPU's threads sums
@@ -31,16 +31,16 @@ def split(exact: Tensor, weight: Tensor, remainder: Tensor) -> None:
 
 def sum_of_squares(x: Tensor) -> Tensor:
     """In fp64."""
-    if cuda.serves(x):
+    if cuda.supports(x):
         sums = x.new_empty(cuda.blocks_for(x.numel()), dtype=torch.float64)
         kernel = cuda.kernel_name("sums_of_squares", x.dtype)
         cuda.launch(SOURCE, kernel, len(sums), x.contiguous(), sums, c_longlong(x.numel()))
         return sums.sum()
     x = x.float()
-    if not native.serves(x):
+    if not cpu.supports(x):
         return torch.linalg.vector_norm(x, dtype=torch.float64).square()
     sums = x.new_empty(-(-x.numel() // RUN), dtype=torch.float64)
-    native.call("sums_of_squares", x.numel(), RUN, x.contiguous(), sums)
+    cpu.call("sums_of_squares", x.numel(), RUN, x.contiguous(), sums)
     return sums.cumsum(0)[-1]  # in order
 
 
@@ -83,10 +83,10 @@ def _step_on_cpu(
     weight: Tensor, gradient: Tensor, state: dict[str, Tensor], config: AdamWConfig, lr: float, gradient_scale: float
 ) -> Tensor:
     tensors = weight, gradient, state["mean"], state["mean_square"]
-    if native.serves(*tensors) and all(t.is_contiguous() and t.shape == weight.shape for t in tensors):
+    if cpu.supports(*tensors) and all(t.is_contiguous() and t.shape == weight.shape for t in tensors):
         changed = torch.zeros((), dtype=torch.int64)
         settings = _settings(config, lr, gradient_scale, int(state["step"].add_(1)))
-        native.call("adamw", weight.numel(), *tensors, weight.new_tensor(settings), changed)
+        cpu.call("adamw", weight.numel(), *tensors, weight.new_tensor(settings), changed)
         return changed
     before = weight.clone()
     adamw(

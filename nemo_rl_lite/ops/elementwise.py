@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_lite.ops import cuda, heap, native
+from nemo_rl_lite.ops.backends import cpu, cuda, heap
 
 SOURCE = "elementwise.cu"
 
 
 def _served(*tensors: Tensor) -> bool:
-    return native.serves(*tensors) or cuda.serves(*tensors) or tensors[0].is_meta
+    return cpu.supports(*tensors) or cuda.supports(*tensors) or tensors[0].is_meta
 
 
 def _empty_like(x: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def _run(kernel: str, x: Tensor, *others: Tensor) -> None:
     if x.is_cuda:
         cuda.launch(SOURCE, cuda.kernel_name(kernel, x.dtype), cuda.blocks_for(count), x, *others, c_longlong(count))
     elif x.is_cpu:
-        native.call(kernel, count, x, *others)
+        cpu.call(kernel, count, x, *others)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -63,7 +63,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
         layout = map(c_int, (rows, heads, width // 2, backward))
         cuda.launch(SOURCE, cuda.kernel_name("rope", x.dtype, cos.dtype), blocks, by_row, cos, sin, y, *layout)
     elif x.is_cpu:
-        native.call("rope", rows, heads, width, by_row, cos, sin, backward, y)
+        cpu.call("rope", rows, heads, width, by_row, cos, sin, backward, y)
     return y.transpose(1, 2)
 
 

@@ -10,31 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops import heap, native
+from nemo_rl_lite.ops.backends import cpu, heap
 
 
-def needs_widening(device: torch.device, dtype: torch.dtype) -> bool:
+def emulates_bf16(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type != "cpu" or dtype != torch.bfloat16:
         return False
     return not (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
-def product(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """Of two matrices, in fp32. Only a GPU takes narrower ones. `add_to` is contiguous, and is changed in place."""
     if a.dtype != torch.float32:
         if add_to is None:
             return torch.mm(a, b, out_dtype=torch.float32)
         return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
     (rows, depth), (b_depth, columns) = a.shape, b.shape
-    if not native.serves(a, b) or depth != b_depth:  # torch words the mismatch
+    if not cpu.supports(a, b) or depth != b_depth:  # torch words the mismatch
         return a @ b if add_to is None else add_to.addmm_(a, b)
     a, b = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (a, b))
     result = heap.empty(rows, columns) if add_to is None else add_to
-    native.call("matmul", rows, columns, depth, a, *a.stride(), b, *b.stride(), result, add_to is not None)
+    cpu.call("matmul", rows, columns, depth, a, *a.stride(), b, *b.stride(), result, add_to is not None)
     return result
 
 
-def remade_in_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def recompute_in_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """For a cheap function that keeps its inputs anyway: a `wide_linear` of its result keeps those instead."""
     result: Any = function(*inputs)
     if not torch.compiler.is_compiling() and result.requires_grad and result.is_cpu:
@@ -43,7 +43,7 @@ def remade_in_backward(function: Callable[..., Tensor], *inputs: Tensor) -> Tens
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = product(x.reshape(-1, x.shape[-1]).float(), weight.float().T)
+    y = matmul(x.reshape(-1, x.shape[-1]).float(), weight.float().T)
     y = (y if bias is None else y.add_(bias)).to(x.dtype)
     return torch.ops.aten._unsafe_view.default(
         y, (*x.shape[:-1], weight.shape[0])
@@ -65,9 +65,9 @@ class _WideLinear(torch.autograd.Function):
         dy = grads[0].reshape(-1, len(weight)).float()
         if needed[1]:
             x = ctx.remake(*sources) if ctx.remake else sources[0]
-            dw = product(dy.T, x.reshape(-1, x.shape[-1]).float()).to(weight.dtype)
+            dw = matmul(dy.T, x.reshape(-1, x.shape[-1]).float()).to(weight.dtype)
         if needed[0]:
-            dx = product(dy, weight.float()).to(grads[0].dtype).view(*grads[0].shape[:-1], weight.shape[1])
+            dx = matmul(dy, weight.float()).to(grads[0].dtype).view(*grads[0].shape[:-1], weight.shape[1])
         return dx, dw, dy.sum(0).to(weight.dtype) if needed[2] else None, None
 
 

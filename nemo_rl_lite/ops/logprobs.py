@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops import cuda, native
-from nemo_rl_lite.ops.linear import product
+from nemo_rl_lite.ops.backends import cpu, cuda
+from nemo_rl_lite.ops.linear import matmul
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 
 SOURCE = "logprobs.cu"
@@ -17,15 +17,15 @@ GPU_CHUNK_ELEMENTS = 1 << 28  # each chunk reads and writes the weight's whole g
 MIN_CHUNK_ROWS = 256  # with fewer, reading the weight costs more than multiplying by it
 
 
-class Scores(NamedTuple):
+class TokenLogprobs(NamedTuple):
     """One value for each scored token."""
 
     logprobs: Tensor  # fp32, at the sampling temperature
     filtered: Tensor  # after top-k and top-p too, which always keep the token itself
     missed: Tensor  # whether they would have dropped it
 
-    def detach(self) -> "Scores":
-        return Scores(*(tensor.detach() for tensor in self))
+    def detach(self) -> "TokenLogprobs":
+        return TokenLogprobs(*(tensor.detach() for tensor in self))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _operand(tensor: Tensor) -> Tensor:
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
-    logits = product(hidden, weight.T)
+    logits = matmul(hidden, weight.T)
     return transform.apply_(logits if bias is None else logits.add_(bias))
 
 
@@ -81,10 +81,10 @@ def _filtered(logits: Tensor, cutoffs: Tensor, at_target: Tensor) -> Tensor:
 def _target_logprobs(logits: Tensor, at_target: Tensor) -> Tensor:
     """May overwrite the logits."""
     logprobs = logits.new_empty(len(logits))
-    if cuda.serves(logits):
+    if cuda.supports(logits):
         cuda.launch(SOURCE, "target_logprobs", len(logits), logits, at_target, logprobs, c_int(logits.shape[1]))
-    elif native.serves(logits):
-        native.call("target_logprobs", *logits.shape, logits, at_target, logprobs)
+    elif cpu.supports(logits):
+        cpu.call("target_logprobs", *logits.shape, logits, at_target, logprobs)
     else:
         return logits.log_softmax(1).gather(1, at_target)[:, 0]
     return logprobs
@@ -94,20 +94,20 @@ def _logit_gradient(
     logits: Tensor, at_target: Tensor, logprobs: Tensor, upstream: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """upstream * (onehot(target) - softmax), given the targets' logprobs. May overwrite the logits."""
-    if cuda.serves(logits):
+    if cuda.supports(logits):
         gradient, kernel = torch.empty_like(logits, dtype=dtype), cuda.kernel_name("logit_gradient", dtype)
         cuda.launch(
             SOURCE, kernel, len(logits), logits, at_target, logprobs, upstream, gradient, c_int(logits.shape[1])
         )
         return gradient
-    if native.serves(logits):
-        native.call("logit_gradient", *logits.shape, logits, at_target, upstream)
+    if cpu.supports(logits):
+        cpu.call("logit_gradient", *logits.shape, logits, at_target, upstream)
         return logits
     gradient = logits.softmax(1)
     return gradient.scatter_(1, at_target, gradient.gather(1, at_target) - 1).mul_(-upstream[:, None])
 
 
-class _TokenLogprobs(torch.autograd.Function):
+class _HeadFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -158,22 +158,22 @@ class _TokenLogprobs(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[rows] = product(d_logits, weight)
+            d_hidden[rows] = matmul(d_logits, weight)
             if d_weight is not None:
-                product(d_logits.T, hidden[rows], add_to=d_weight)
+                matmul(d_logits.T, hidden[rows], add_to=d_weight)
             del logits, d_logits, kept, slope
         return d_hidden, *(None if d is None else d.to(dtype) for d in (d_weight, d_bias)), None, None, None
 
 
-def token_scores(
+def token_logprobs(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
     transform: LogitTransform,
     sampling: Sampling = PLAIN,
-) -> Scores:
-    """Scores each row's target. Backward computes the logits again instead of keeping them.
+) -> TokenLogprobs:
+    """Computes the logprob of each token's target. Backward computes the logits again instead of keeping them.
 
     A wider weight is rounded to the dtype of `hidden` for the products, and gets its gradient unrounded.
     """
@@ -181,5 +181,5 @@ def token_scores(
         # The kernels would not notice.
         raise IndexError(f"each row needs a target among the head's {len(weight)} tokens")
     targets = targets.long().contiguous()
-    logprobs, filtered, missed = _TokenLogprobs.apply(hidden, weight, bias, targets, transform, sampling)
-    return Scores(logprobs, filtered if sampling.filters else logprobs, missed)
+    logprobs, filtered, missed = _HeadFunction.apply(hidden, weight, bias, targets, transform, sampling)
+    return TokenLogprobs(logprobs, filtered if sampling.filters else logprobs, missed)

@@ -10,14 +10,14 @@ from typing import Any
 import jinja2
 
 from nemo_rl_lite.config.validate import leaves
-from nemo_rl_lite.durable import write_whole
-from nemo_rl_lite.errors import InputError, summarize
-from nemo_rl_lite.redaction import redacted
-from nemo_rl_lite.terminal import visible
 from nemo_rl_lite.tracking import charts
 from nemo_rl_lite.tracking.panels import SECTIONS
 from nemo_rl_lite.tracking.run_folder import RECORD, REPORT, RunFolder
 from nemo_rl_lite.tracking.verdict import Finding, History, Level, findings, verdict
+from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.files import write_atomically
+from nemo_rl_lite.utils.redaction import redacted
+from nemo_rl_lite.utils.terminal import visible
 
 SAMPLES_A_STEP = 8
 _SIGNATURE = b'<meta name="generator" content="nemo-rl-lite">'
@@ -121,7 +121,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output: str | os.PathLi
         if path.exists() and path.stat().st_size and _SIGNATURE not in path.read_bytes()[:1000]:
             raise InputError(f"{path} exists and is not one of our reports; name another output")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, page.encode())
+        write_atomically(path, page.encode())
     except OSError as error:
         raise InputError(f"no report can be written: {error.filename}: {error.strerror or summarize(error)}") from None
     return path

@@ -14,12 +14,12 @@ from typing import Any
 
 import yaml
 
-from nemo_rl_lite.config.algorithms import SCHEMAS
+from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import validate
-from nemo_rl_lite.durable import publish_folder, remove_folder, sync, write_whole
-from nemo_rl_lite.errors import InputError, RunError, summarize
-from nemo_rl_lite.redaction import MARK, redacted
+from nemo_rl_lite.utils.errors import InputError, RunError, summarize
+from nemo_rl_lite.utils.files import publish_folder, remove_folder, sync, write_atomically
+from nemo_rl_lite.utils.redaction import MARK, redacted
 
 RECORD, REPORT = "run.json", "report.html"
 RECENT_SAMPLES = 200
@@ -86,13 +86,13 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         with self._writing():
-            write_whole(self.path / RECORD, json.dumps(self.record() | facts, indent=1).encode())
+            write_atomically(self.path / RECORD, json.dumps(self.record() | facts, indent=1).encode())
 
     def begin(self, record: dict[str, Any], after_step: int) -> None:
         """Drops what was logged after the step that the run goes on from, since it will be logged again."""
         self.note(**record)
         with self._writing():
-            write_whole(self.path / "config.yaml", config_as_yaml(record["settings"]).encode())
+            write_atomically(self.path / "config.yaml", config_as_yaml(record["settings"]).encode())
             (self.path / _LOGS[0]).touch()
             for name in _LOGS:
                 if (self.path / name).exists():

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nemo_rl_lite.config.schema import LoggerConfig
-from nemo_rl_lite.errors import InputError, summarize
-from nemo_rl_lite.terminal import say
+from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.terminal import say
 
 
 def check_tensorboard(config: LoggerConfig) -> None:

@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.terminal import say
 from nemo_rl_lite.tracking.report import write_report
 from nemo_rl_lite.tracking.run_folder import REPORT, RunFolder
 from nemo_rl_lite.tracking.tensorboard_run import tensorboard_run
 from nemo_rl_lite.tracking.wandb_run import wandb_run
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.terminal import say
 
 Log = Callable[[int, dict[str, float]], None]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from nemo_rl_lite.config.grpo import GRPOConfig
+from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.config.schema import DPOConfig, RunConfig
 
 History = dict[int, dict[str, float]]  # each step's metrics

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.config.schema import LoggerConfig, RunConfig
-from nemo_rl_lite.errors import InputError, summarize
-from nemo_rl_lite.redaction import redacted
-from nemo_rl_lite.terminal import say, visible
 from nemo_rl_lite.tracking.run_folder import RunFolder
 from nemo_rl_lite.tracking.verdict import findings, verdict
+from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.redaction import redacted
+from nemo_rl_lite.utils.terminal import say, visible
 
 FINISH_SECONDS = 120  # for the last upload; what is left stays on the disk
 SAMPLES_KEY = "samples"

@@ -1,8 +1,8 @@
 """Saves a view of a wandb project with our panels, through wandb's own workspace library."""
 
-from nemo_rl_lite.errors import InputError, RunError, summarize
 from nemo_rl_lite.tracking.panels import SECTIONS
 from nemo_rl_lite.tracking.wandb_run import SAMPLES_KEY, import_wandb
+from nemo_rl_lite.utils.errors import InputError, RunError, summarize
 
 
 def save_workspace(project: str, entity: str | None) -> str:

@@ -11,12 +11,12 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nemo_rl_lite.algorithms import dpo
+from nemo_rl_lite.algorithms.dpo import algorithm as dpo
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.errors import InputError, RunError
-from nemo_rl_lite.losses.base import LossOutput
-from nemo_rl_lite.policy.observe import ROLES
-from nemo_rl_lite.policy.scorer import Scorer
+from nemo_rl_lite.loss import LossOutput
+from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.observed_dtypes import ROLES
+from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, load_policy, local_config, read_metrics, trained, write_jsonl
 from tests.support.tiny import CHATML, random_pairs, tiny_tokenizer
@@ -151,7 +151,12 @@ def test_the_local_launcher_needs_no_ray_hydra_or_wandb(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp_path, monkeypatch, precision):
-    path, forward, calls, runs = write_jsonl(tmp_path / "rows.jsonl", ROWS + ROWS[:2]), Scorer.forward, Counter(), {}
+    path, forward, calls, runs = (
+        write_jsonl(tmp_path / "rows.jsonl", ROWS + ROWS[:2]),
+        LogprobModel.forward,
+        Counter(),
+        {},
+    )
     data = {"train": {"data_path": path}, "validation": {"data_path": path}}
     policy = {"precision": precision, "train_global_batch_size": 5, "sequence_packing": {"train_mb_tokens": 120}}
     for kind in ("resident", "offloaded", "precomputed"):
@@ -160,7 +165,7 @@ def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp
             calls.update([(kind, id(scorer))] if scorer.layout else [])  # the one that was probed has none
             return forward(scorer, *arguments)
 
-        monkeypatch.setattr(Scorer, "forward", counted)
+        monkeypatch.setattr(LogprobModel, "forward", counted)
         schedule = {"reference": kind, "max_num_steps": None, "max_num_epochs": 3}
         start, *steps = read_metrics(
             trained(local_config(tiny_model("llama"), tmp_path / kind, dpo=schedule, policy=policy, data=data))

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from nemo_rl_lite.algorithms.rollouts import as_group
-from nemo_rl_lite.errors import InputError, RunError
 from nemo_rl_lite.generation.engine import Completion
-from nemo_rl_lite.generation.source import SourceWorker
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
+from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.ops.sampling import PLAIN
-from nemo_rl_lite.policy.scorer import Scorer
+from nemo_rl_lite.rollout.episodes import as_group
+from nemo_rl_lite.utils.errors import InputError, RunError
+from nemo_rl_lite.workers.refit import SourceWorker
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
 from tests.support.sampling import take_step
@@ -97,9 +97,9 @@ def test_no_forward_pass_runs_whose_result_is_known_and_a_prompt_is_computed_onc
 ):
     settings = [f"loss_fn.reference_policy_kl_penalty={kl}", f"grpo.updates_per_rollout={updates}"]
     with start_grpo(grpo_config(tiny_model("llama"), tmp_path, *settings)) as grpo:
-        packs, forward, sampled = [], Scorer.forward, []
+        packs, forward, sampled = [], LogprobModel.forward, []
         monkeypatch.setattr(
-            Scorer, "forward", lambda self, pack, *rest: packs.append(pack) or forward(self, pack, *rest)
+            LogprobModel, "forward", lambda self, pack, *rest: packs.append(pack) or forward(self, pack, *rest)
         )
         grpo.sampler._engines.worker.model.register_forward_pre_hook(lambda _, inputs: sampled.append(inputs[0].shape))
         assert (take_step(grpo)["train/clip_fraction"] > 0) == (updates > 1)

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.config.algorithms import SCHEMAS
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.shipped import CONFIGS
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.shipped import CONFIGS
 from tests.simulated_gpu.models import MODELS, save_config
 from tests.support.resuming import run
 

@@ -11,7 +11,9 @@ from nemo_rl_lite.cli import main
 from tests.support.resuming import assert_same_run, overrides, run
 
 STARTER = multiprocessing.get_context("forkserver")  # which imports torch once for all starts
-STARTER.set_forkserver_preload(["nemo_rl_lite.algorithms.grpo", "nemo_rl_lite.algorithms.dpo", "nemo_rl_lite.cli"])
+STARTER.set_forkserver_preload(
+    ["nemo_rl_lite.algorithms.grpo.algorithm", "nemo_rl_lite.algorithms.dpo.algorithm", "nemo_rl_lite.cli"]
+)
 
 
 def latest_step(folder):

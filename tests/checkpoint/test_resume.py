@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_rl_lite.algorithms import dpo
-from nemo_rl_lite.algorithms.grpo import GRPO
-from nemo_rl_lite.algorithms.stopping import StopRequest, deferring_signals
+from nemo_rl_lite.algorithms.dpo import algorithm as dpo
+from nemo_rl_lite.algorithms.grpo.algorithm import GRPO
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.errors import InputError, RunError
-from nemo_rl_lite.policy.optimizer import CompensatedAdamW
+from nemo_rl_lite.model.optimizer import CompensatedAdamW
+from nemo_rl_lite.runner.signals import StopRequest, deferring_signals
+from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.algorithms.test_dpo import poisoned
 from tests.support.resuming import (
     after_logging,

@@ -15,8 +15,8 @@ import torch
 from nemo_rl_lite.checkpoint.store import CheckpointStore
 from nemo_rl_lite.checkpoint.tensors import Part, Reader, sha256, write_parts
 from nemo_rl_lite.config.schema import CheckpointingConfig
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.policy import state
+from nemo_rl_lite.model import state
+from nemo_rl_lite.utils.errors import InputError
 from tests.support.resuming import after_logging, assert_same_run, overrides, results, run, saved_steps, stopped_after
 
 EVERY_STEP = "checkpointing.save_period=1"

@@ -11,8 +11,9 @@ import pytest
 import ray
 import torch
 
-from nemo_rl_lite.cluster import ray_group, ray_watch
-from nemo_rl_lite.errors import RunError, WorkerLost
+from nemo_rl_lite.cluster.ray import group as ray_group
+from nemo_rl_lite.cluster.ray import watch as ray_watch
+from nemo_rl_lite.utils.errors import RunError, WorkerLost
 from tests.support.layouts import cpu_workers
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl_lite.losses.sft import sft_loss
+from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from tests.support.layouts import assert_stock_loss_and_gradients, check_layout, cpu_workers, mesh
 from tests.support.resuming import save
 from tests.support.runs import DPO_LOSS, load_policy

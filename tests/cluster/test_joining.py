@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.utils.errors import InputError
 from tests.support.runs import grpo_config, local_config, read_metrics, trained
 
 TWO_NODES = """

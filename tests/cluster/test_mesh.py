@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from nemo_rl_lite.config.schema import DTensorConfig
-from nemo_rl_lite.errors import InputError
-from nemo_rl_lite.policy.mesh import check_sizes
-from nemo_rl_lite.policy.pretrained import load_model_config
-from tests.policy.sweep_architectures import save_small_model
+from nemo_rl_lite.model.pretrained import load_model_config
+from nemo_rl_lite.parallel.dims import check_sizes
+from nemo_rl_lite.utils.errors import InputError
+from tests.model.sweep_architectures import save_small_model
 from tests.support.layouts import assert_stock_loss_and_gradients, mesh, whole_gradients
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
@@ -109,14 +109,14 @@ def test_experts_stay_whole_and_start_up_says_so(workers, tiny_model, capsys):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_split_that_changes_the_logprobs_is_refused(workers, tiny_model, precision):
     def drop_the_sum(worker):
-        from nemo_rl_lite.policy import tensor_parallel
+        from nemo_rl_lite.parallel import tensor as tensor_parallel
 
-        worker.right, tensor_parallel.add_up = tensor_parallel.add_up, lambda y, mesh: y
+        worker.right, tensor_parallel.all_reduce_sum = tensor_parallel.all_reduce_sum, lambda y, mesh: y
 
     def mend(worker):
-        from nemo_rl_lite.policy import tensor_parallel
+        from nemo_rl_lite.parallel import tensor as tensor_parallel
 
-        tensor_parallel.add_up = worker.right
+        tensor_parallel.all_reduce_sum = worker.right
 
     workers.run(drop_the_sum)
     try:
@@ -155,7 +155,7 @@ def test_a_layout_that_does_not_divide_is_refused_with_those_that_would(
 
 def test_only_the_first_rank_reads_the_weights(workers, tiny_model):
     def count_reads(worker):
-        from nemo_rl_lite.policy import loading
+        from nemo_rl_lite.model import loading
 
         worker.reads, read = [], loading.load_model
         loading.load_model = lambda name: worker.reads.append(name) or read(name)

@@ -1,9 +1,9 @@
 import pytest
 
 from nemo_rl_lite.cluster.placement import Placement, plan_placement, split_placement
-from nemo_rl_lite.config.grpo import GenerationConfig
+from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import ClusterConfig
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.utils.errors import InputError
 
 HEAD, CPU_NODE, GPU_NODE = {"memory": 1.0}, {"CPU": 6.0}, {"CPU": 32.0, "GPU": 8.0}
 

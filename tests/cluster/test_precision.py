@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import bfloat16, float32
 
+from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.losses.sft import sft_loss
 from tests.support.layouts import whole_gradients
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import PRECISIONS, load_policy

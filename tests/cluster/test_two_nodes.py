@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from nemo_rl_lite.cli.compose import load_configs
-from nemo_rl_lite.cluster import on_node
-from nemo_rl_lite.cluster.ray_nodes import by_address
+from nemo_rl_lite.cluster.ray import on_node
+from nemo_rl_lite.cluster.ray.nodes import by_address
 from tests.support import user_functions
 from tests.support.resuming import assert_same_run, overrides
 from tests.support.two_nodes import is_possible, kill_tree, two_nodes

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nemo_rl_lite.errors import InputError, RunError
+from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.layouts import assert_stock_loss_and_gradients
 from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy

@@ -3,8 +3,9 @@ import json
 import pyarrow as pa
 import pytest
 
-from nemo_rl_lite.data import json_rows, prepare
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.data import prepare
+from nemo_rl_lite.data.readers import json as json_rows
+from nemo_rl_lite.utils.errors import InputError
 from tests.support.data import load
 from tests.support.runs import write_jsonl
 from tests.support.tiny import CHATML, tiny_tokenizer

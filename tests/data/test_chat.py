@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from nemo_rl_lite.data.chat import ChatEncoder
-from nemo_rl_lite.data.rows import BadRow
-from nemo_rl_lite.data.tokenizer import with_template
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.chat.tokenizer import with_template
+from nemo_rl_lite.data.readers.rows import BadExample
+from nemo_rl_lite.utils.errors import InputError
 from tests.support.data import assistant
 from tests.support.tiny import CHATML, tiny_tokenizer
 
@@ -111,7 +111,7 @@ def test_a_reply_stops_at_eos_or_at_what_the_template_closes_it_with():
 
 @pytest.mark.parametrize(
     ("template", "error"),
-    [("{{ raise_exception('no') }}", BadRow), ("{% for %}", InputError), ("{{ 'a' }}", InputError)],
+    [("{{ raise_exception('no') }}", BadExample), ("{% for %}", InputError), ("{{ 'a' }}", InputError)],
 )
 def test_a_templates_refusal_is_the_rows_fault_and_its_defect_the_configs(template, error):
     with pytest.raises(error, match="chat template"):

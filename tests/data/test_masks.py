@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.chat.tokenizer import with_template
+from nemo_rl_lite.data.formats import Shape
+from nemo_rl_lite.data.readers.rows import Row
 from nemo_rl_lite.data.records import Recipe, Recorder, from_record
-from nemo_rl_lite.data.rows import Row
-from nemo_rl_lite.data.shapes import Shape
-from nemo_rl_lite.data.tokenizer import with_template
 from tests.support.tiny import CHATML, tiny_tokenizer
 
 FORGETFUL = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")

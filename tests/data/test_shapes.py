@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.utils.errors import InputError
 from tests.support.data import TOKENIZER, assistant, chatml, load, texts, user
 from tests.support.runs import write_jsonl
 from tests.support.tiny import CHATML, tiny_tokenizer

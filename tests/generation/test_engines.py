@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.generation.engine import Request
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.utils.errors import RunError
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, start_grpo
 from tests.support.sampling import ON_RAY, in_engines, take_step, vllm_transfer

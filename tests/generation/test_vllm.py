@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_rl_lite.errors import InputError
+from nemo_rl_lite.utils.errors import InputError
 from tests.support.runs import grpo_config, start_grpo
 from tests.support.sampling import ON_RAY, take_step
 

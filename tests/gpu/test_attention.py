@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from nemo_rl_lite.batch import Segment
-from nemo_rl_lite.ops import flash
-from nemo_rl_lite.ops.attention import by_blocks
-from nemo_rl_lite.ops.contexts import Contexts
+from nemo_rl_lite.ops.attention import by_blocks, flash
+from nemo_rl_lite.ops.attention.contexts import Contexts
 from tests.support.operators import ATTENTION_SCALE, assert_near, both_ways, noise, plain_attention
 from tests.support.runs import load_policy
 

@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl_lite.config.schema import AdamWConfig
-from nemo_rl_lite.ops import cuda, logprobs
+from nemo_rl_lite.ops import logprobs
 from nemo_rl_lite.ops.adamw import adamw_step, join, sum_of_squares
+from nemo_rl_lite.ops.backends import cuda
 from nemo_rl_lite.ops.elementwise import can_rope, rope, swiglu
 from nemo_rl_lite.ops.fp8 import FORWARD, GRADIENT, quantize, quantize_and_transpose, transpose
-from nemo_rl_lite.ops.logprobs import LogitTransform, token_scores
+from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
 from nemo_rl_lite.ops.sampling import Sampling
 from tests.support.fp8_ops import assert_same_results
 from tests.support.operators import assert_near, both_ways, noise
@@ -65,7 +66,7 @@ def test_the_head_is_near_fp64(device, monkeypatch, vocabulary, dtype):
     targets = torch.arange(9) * 7919 % vocabulary
 
     def ours(hidden, weight):
-        return token_scores(hidden, weight, None, targets.to(device), LogitTransform()).logprobs
+        return token_logprobs(hidden, weight, None, targets.to(device), LogitTransform()).logprobs
 
     exact = both_ways(lambda h, w: -F.cross_entropy(h @ w.T, targets, reduction="none"), inputs, torch.float64)
     results = both_ways(ours, inputs, dtype, device)
@@ -78,7 +79,7 @@ def test_the_filtered_head_agrees_with_the_cpus(device):
 
     def scored(hidden, weight, bias):
         transform, sampling = LogitTransform(0.5, 30.0), Sampling(0.7, 0.9, 40)
-        scores = token_scores(hidden, weight, bias, targets.to(hidden.device), transform, sampling)
+        scores = token_logprobs(hidden, weight, bias, targets.to(hidden.device), transform, sampling)
         return torch.stack([scores.logprobs, scores.filtered])
 
     assert_near(both_ways(scored, inputs, device=device), both_ways(scored, inputs), 1e-5)
@@ -86,7 +87,7 @@ def test_the_filtered_head_agrees_with_the_cpus(device):
 
 def test_a_target_outside_the_vocabulary_scores_nan(gpu):
     hidden, weight = (tensor.to(gpu) for tensor in noise((3, 8), (20, 8)))
-    scores = token_scores(hidden, weight, None, torch.tensor([-1, 19, 20], device=gpu), LogitTransform())
+    scores = token_logprobs(hidden, weight, None, torch.tensor([-1, 19, 20], device=gpu), LogitTransform())
     assert scores.logprobs.isnan().tolist() == [True, False, True]
 
 

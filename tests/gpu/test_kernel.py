@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl_lite.ops.logprobs import LogitTransform, token_scores
+from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
 from nemo_rl_lite.ops.rms_norm import DTYPES, rms_norm
 from tests.support.norms import EPS, SHAPES, STYLES, assert_near_fp64, assert_same_bits, norm_inputs
 
@@ -53,7 +53,7 @@ def test_the_head_agrees_with_the_cpus(device, dtype, tolerance):
 
     def run(device):
         leaves = [tensor.to(device).detach().requires_grad_() for tensor in inputs]
-        logprobs = token_scores(*leaves, None, targets.to(device), LogitTransform(0.5, 30.0)).logprobs
+        logprobs = token_logprobs(*leaves, None, targets.to(device), LogitTransform(0.5, 30.0)).logprobs
         return [tensor.float().cpu() for tensor in (logprobs, *torch.autograd.grad(logprobs.sum(), leaves))]
 
     for got, want in zip(run(device), run("cpu"), strict=True):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nemo_rl_lite.config.grpo import GRPOConfig
+from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from tests.support import user_functions

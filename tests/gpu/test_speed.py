@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.ops.rms_norm import rms_norm
-from nemo_rl_lite.policy import worker
+from nemo_rl_lite.workers import trainer as worker
 from tests.support.norms import EPS
 from tests.support.oracle import BETA
 from tests.support.runs import DPO_LOSS, PRECISIONS, load_policy

@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 
+from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
 from nemo_rl_lite.config.schema import DPOSection
-from nemo_rl_lite.losses.base import LossInput
-from nemo_rl_lite.losses.dpo import dpo_loss
-from nemo_rl_lite.ops.logprobs import Scores
+from nemo_rl_lite.loss import LossInput
+from nemo_rl_lite.ops.logprobs import TokenLogprobs
 
 PACK = build_pack([Group([1], [[2, 3], [4]]), Group([1], [[2], [3, 4, 5]])])
 POLICY = [-1.0, -2.0, -3.0, -4.0, -1.0, -1.0, -1.0]
@@ -16,7 +16,7 @@ REFERENCE = [-2.0, -2.5, -2.0, -3.5, -2.0, -2.0, -2.0]
 
 def batch(logprobs, reference, groups):
     return LossInput(
-        PACK, Scores(logprobs, logprobs, None), reference, logprobs.detach(), Totals(groups, 2 * groups, 7)
+        PACK, TokenLogprobs(logprobs, logprobs, None), reference, logprobs.detach(), Totals(groups, 2 * groups, 7)
     )
 
 

@@ -10,11 +10,11 @@ import trl
 from trl.experimental.cpo import CPOTrainer
 from trl.experimental.orpo import ORPOTrainer
 
+from nemo_rl_lite.algorithms.dpo.loss import VARIANTS, dpo_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
 from nemo_rl_lite.config.schema import DPOSection
-from nemo_rl_lite.losses.base import LossInput
-from nemo_rl_lite.losses.dpo import VARIANTS, dpo_loss
-from nemo_rl_lite.ops.logprobs import Scores
+from nemo_rl_lite.loss import LossInput
+from nemo_rl_lite.ops.logprobs import TokenLogprobs
 from tests.support.oracle import assert_gradients_close, drift, stock_logprobs, stock_model
 from tests.support.runs import load_policy
 from tests.support.tiny import random_pairs, tiny_tokenizer
@@ -105,7 +105,7 @@ def test_certain_and_impossible_replies_stay_finite(name, values):
     config, logprobs = DPOSection(loss_type=name), torch.tensor(values, requires_grad=True)
     reference = torch.zeros(2) if config.needs_reference else None
     batch = LossInput(
-        build_pack([Group([1], [[2], [3]])]), Scores(logprobs, logprobs, None), reference, None, Totals(1, 2, 2)
+        build_pack([Group([1], [[2], [3]])]), TokenLogprobs(logprobs, logprobs, None), reference, None, Totals(1, 2, 2)
     )
     (loss := dpo_loss(config, batch).loss).backward()
     assert torch.cat([loss[None], logprobs.grad]).isfinite().all()

@@ -8,12 +8,12 @@ import statistics
 import pytest
 import torch
 
+from nemo_rl_lite.algorithms.grpo.advantages import group_advantages
+from nemo_rl_lite.algorithms.grpo.config import LossConfig
+from nemo_rl_lite.algorithms.grpo.loss import grpo_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
-from nemo_rl_lite.config.grpo import LossConfig
-from nemo_rl_lite.losses.advantages import group_advantages
-from nemo_rl_lite.losses.base import LossInput
-from nemo_rl_lite.losses.grpo import grpo_loss
-from nemo_rl_lite.ops.logprobs import Scores
+from nemo_rl_lite.loss import LossInput
+from nemo_rl_lite.ops.logprobs import TokenLogprobs
 from nemo_rl_lite.ops.sampling import Sampling
 from tests.support.oracle import assert_gradients_close, drift, stock_model
 from tests.support.runs import load_policy
@@ -155,7 +155,7 @@ def test_loss_and_gradients_match_trl(local_group, tiny_model, sequences, tmp_pa
 def test_log_ratios_of_100_stay_finite(case, gap):
     values = {"advantages": [[1.0], [-1.0]], "sampler_logprobs": [[-101 + 2 * gap]] * 2}
     pack, logprobs = build_pack([Group([1], [[2], [3]], values=values)]), torch.full((2,), -101.0, requires_grad=True)
-    other, scores = logprobs.detach() + gap, Scores(logprobs, logprobs, torch.zeros(2, dtype=torch.bool))
+    other, scores = logprobs.detach() + gap, TokenLogprobs(logprobs, logprobs, torch.zeros(2, dtype=torch.bool))
     output = grpo_loss(LossConfig(**BASE, **CASES[case][0]), LossInput(pack, scores, other, other, Totals(1, 2, 2)))
     output.loss.backward()
     assert all(value.isfinite() for value in (output.loss, logprobs.grad.norm(), *output.sums.values()))
@@ -163,7 +163,7 @@ def test_log_ratios_of_100_stay_finite(case, gap):
 
 def test_the_kl_term_reads_unfiltered_logprobs_and_the_ratio_filtered_ones():
     pack = build_pack([Group([1], [[2]], values={"advantages": [[0.0]], "sampler_logprobs": [[-1.0]]})])
-    scores = Scores(torch.tensor([-2.0]), torch.tensor([-1.0]), torch.tensor([True]))
+    scores = TokenLogprobs(torch.tensor([-2.0]), torch.tensor([-1.0]), torch.tensor([True]))
     sums = grpo_loss(LossConfig(), LossInput(pack, scores, scores.logprobs, scores.filtered, Totals(1, 1, 1))).sums
     assert [sums[name] for name in ("kl_penalty", "sampling_importance_ratio", "filtered_token_misses")] == [0, 1, 1]
 

@@ -12,12 +12,15 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.config.schema import AdamWConfig
-from nemo_rl_lite.ops import attention, native, rms_norm_cpu, rms_norm_torch
+from nemo_rl_lite.ops import attention
 from nemo_rl_lite.ops.adamw import adamw_step, sum_of_squares
-from nemo_rl_lite.ops.contexts import Contexts
+from nemo_rl_lite.ops.attention.contexts import Contexts
+from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.elementwise import rope, swiglu
-from nemo_rl_lite.ops.linear import product, remade_in_backward, wide_linear
-from nemo_rl_lite.ops.logprobs import LogitTransform, token_scores
+from nemo_rl_lite.ops.linear import matmul, recompute_in_backward, wide_linear
+from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
+from nemo_rl_lite.ops.rms_norm import cpu as rms_norm_cpu
+from nemo_rl_lite.ops.rms_norm import pytorch as rms_norm_torch
 from tests.support.norms import EPS, SHAPES, assert_same_bits, norm_inputs
 from tests.support.operators import ATTENTION_SCALE, assert_near, both_ways, noise, plain_attention
 
@@ -29,9 +32,9 @@ CPU = torch.device("cpu")
 def kernels(request):
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("the kernels need AVX2")
-    library = native.build(request.param)
+    library = cpu.build(request.param)
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(native, "_library", lambda: library)
+        patches.setattr(cpu, "_library", lambda: library)
         yield
 
 
@@ -54,23 +57,23 @@ def test_a_product_is_near_fp64_in_every_layout(m, n, k, flip_a, flip_b):
     a, b, c = noise((m, k), (k, n), (m, n))
     a, b = (matrix.T.contiguous().T if flip else matrix for matrix, flip in ((a, flip_a), (b, flip_b)))
     exact = a.double() @ b.double()
-    assert_near([product(a, b), product(a, b, add_to=c.clone())], [exact, exact + c])
+    assert_near([matmul(a, b), matmul(a, b, add_to=c.clone())], [exact, exact + c])
 
 
 def test_a_product_takes_slices_and_broadcasts_and_refuses_a_mismatch():
     a, b = noise((40, 60), (60, 90))
     for left, right in ((a[::2, ::3], b[:20, 5:]), (a[:1].expand(9, 60), b[:, :1].expand(60, 7)), (a[:, :1], b[:1])):
-        assert_near([product(left, right)], [left.double() @ right.double()])
+        assert_near([matmul(left, right)], [left.double() @ right.double()])
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        product(a, b[1:])
+        matmul(a, b[1:])
 
 
 def test_a_rows_product_depends_on_neither_its_neighbours_nor_threads():
     a, b = noise((131, 900), (700, 900))
     with threads(3):
-        together = product(a, b.T)
+        together = matmul(a, b.T)
     with threads(1):
-        assert torch.equal(torch.cat([product(rows, b.T) for rows in a.split([1, 7, 123])]), together)
+        assert torch.equal(torch.cat([matmul(rows, b.T) for rows in a.split([1, 7, 123])]), together)
 
 
 @st.composite
@@ -143,9 +146,9 @@ def test_rope_has_the_stock_bits():
 def test_the_head_is_near_fp64(vocabulary):
     inputs, targets = noise((9, 8), (vocabulary, 8)), torch.arange(9) * 7919 % vocabulary
     exact = both_ways(lambda h, w: -F.cross_entropy(h @ w.T, targets, reduction="none"), inputs, torch.float64)
-    assert_near(both_ways(lambda h, w: token_scores(h, w, None, targets, LogitTransform()).logprobs, inputs), exact)
+    assert_near(both_ways(lambda h, w: token_logprobs(h, w, None, targets, LogitTransform()).logprobs, inputs), exact)
     with pytest.raises(IndexError, match="each row needs a target"):
-        token_scores(*inputs, None, targets + vocabulary, LogitTransform())
+        token_logprobs(*inputs, None, targets + vocabulary, LogitTransform())
 
 
 def test_adamw_follows_torchs_in_fp64():
@@ -172,6 +175,6 @@ def test_a_remade_input_is_not_kept_unless_it_was_changed_in_place(changed):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.data_ptr()) or t, lambda t: t):
             return both_ways(block, noise((5, 8), (5, 8), (3, 8))), len(kept)
 
-    (remade, few), (plain, many) = run(remade_in_backward), run(lambda function, *inputs: function(*inputs))
+    (remade, few), (plain, many) = run(recompute_in_backward), run(lambda function, *inputs: function(*inputs))
     assert_same_bits(remade, plain)
     assert (few, many) == (3 + changed, 4)

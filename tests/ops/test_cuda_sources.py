@@ -2,8 +2,10 @@
 
 import pytest
 
-from nemo_rl_lite.ops import adamw, elementwise, fp8_cuda, logprobs, nvrtc
-from nemo_rl_lite.shipped import KERNELS
+from nemo_rl_lite.ops import adamw, elementwise, logprobs
+from nemo_rl_lite.ops.backends import nvrtc
+from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
+from nemo_rl_lite.utils.shipped import KERNELS
 from tests.support.kernels import ARCHITECTURES, assert_no_spills, kernel_names
 
 

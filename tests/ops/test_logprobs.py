@@ -5,7 +5,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from nemo_rl_lite.ops import logprobs
 from nemo_rl_lite.ops.linear import wide_linear
-from nemo_rl_lite.ops.logprobs import LogitTransform, token_scores
+from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
 from nemo_rl_lite.ops.sampling import Sampling
 
 
@@ -34,7 +34,7 @@ def test_chunked_head_matches_fp64(monkeypatch, dtype, scale, softcap):
         logits = F.linear(hidden, weight, bias) * scale
         return -F.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, targets, reduction="none")
 
-    result = token_scores(*inputs, targets, LogitTransform(scale, softcap)).logprobs
+    result = token_logprobs(*inputs, targets, LogitTransform(scale, softcap)).logprobs
     assert result.dtype == torch.float32
     assert_matches_fp64(result, inputs, oracle)
 
@@ -48,7 +48,7 @@ def test_tempered_and_filtered_logprobs_match_transformers_warpers(monkeypatch, 
     monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", 1)
     monkeypatch.setattr(logprobs, "MIN_CHUNK_ROWS", 7)
     inputs, targets = leaves(torch.float32, (60, 4), (50, 4)), torch.randint(50, (60, 1))
-    scores = token_scores(*inputs, None, targets[:, 0], LogitTransform(1.0, 6.0), sampling)
+    scores = token_logprobs(*inputs, None, targets[:, 0], LogitTransform(1.0, 6.0), sampling)
 
     def oracle(hidden, weight):
         logits = 6 * (hidden @ weight.T / 6).tanh() / sampling.temperature

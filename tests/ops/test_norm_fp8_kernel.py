@@ -8,10 +8,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl_lite.ops import fp8_cuda, norm_fp8_cuda, norm_fp8_torch, nvrtc
+from nemo_rl_lite.ops.backends import nvrtc
 from nemo_rl_lite.ops.fp8 import FORWARD
+from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
+from nemo_rl_lite.ops.norm_fp8 import cuda as norm_fp8_cuda
+from nemo_rl_lite.ops.norm_fp8 import pytorch as norm_fp8_torch
 from nemo_rl_lite.ops.rms_norm import DTYPES
-from nemo_rl_lite.shipped import KERNELS
+from nemo_rl_lite.utils.shipped import KERNELS
 from tests.support.fp8_ops import NORMS, SCALE, assert_same_results, every_bf16, extreme_rows, near_ties
 from tests.support.kernels import ARCHITECTURES, assert_no_spills, build_shim, ptx_of_kernels, with_fault
 from tests.support.norms import EPS, SHAPES, STYLES, norm_inputs

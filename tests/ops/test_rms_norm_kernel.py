@@ -6,9 +6,11 @@ import shutil
 import pytest
 import torch
 
-from nemo_rl_lite.ops import nvrtc, rms_norm_cuda, rms_norm_torch
+from nemo_rl_lite.ops.backends import nvrtc
 from nemo_rl_lite.ops.rms_norm import DTYPES
-from nemo_rl_lite.shipped import KERNELS
+from nemo_rl_lite.ops.rms_norm import cuda as rms_norm_cuda
+from nemo_rl_lite.ops.rms_norm import pytorch as rms_norm_torch
+from nemo_rl_lite.utils.shipped import KERNELS
 from tests.support.kernels import ARCHITECTURES, assert_no_spills, build_shim, ptx_of_kernels, with_fault
 from tests.support.norms import EPS, SHAPES, STYLES, assert_near_fp64, assert_same_bits, norm_inputs
 

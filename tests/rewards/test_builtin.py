@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from nemo_rl_lite.config.grpo import GRPOSection
-from nemo_rl_lite.rewards import builtin
+from nemo_rl_lite.algorithms.grpo.config import GRPOSection
+from nemo_rl_lite.rollout.rewards import builtin
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from nemo_rl_lite.config.grpo import GRPOSection
+from nemo_rl_lite.algorithms.grpo.config import GRPOSection
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.errors import InputError, RunError
-from nemo_rl_lite.rewards.weighted import Score, WeightedRewards
+from nemo_rl_lite.rollout.rewards.weighted import Reward, WeightedRewards
+from nemo_rl_lite.utils.errors import InputError, RunError
 
 MESSAGES = [{"role": "user", "content": "2 + 2?"}]
 PROMPT = Prompt([1], MESSAGES, None, {"level": 3}, "4", "a.jsonl, line 7")
@@ -27,14 +27,14 @@ def score(tmp_path, monkeypatch):
 def test_rewards_are_weighted_kept_apart_and_given_copies(score):
     body = "return row.pop('level') + len(prompt.pop()['content'] + completion)"
     assert score(body, "4", "55", rewards=["math", "mine.py:f", "format"], reward_weights=[2, -0.5, 1]) == [
-        Score(-3, {"math": 1, "f": 10, "format": 0}, 0),
-        Score(-5.5, {"math": 0, "f": 11, "format": 0}, 0),
+        Reward(-3, {"math": 1, "f": 10, "format": 0}, 0),
+        Reward(-5.5, {"math": 0, "f": 11, "format": 0}, 0),
     ]
 
 
 @pytest.mark.parametrize("value", ["True", "1", "numpy.float32(1)", "numpy.bool_(1)"])
 def test_any_kind_of_number_will_do(score, value):
-    assert score(f"return {value}") == [Score(1.0, {"f": 1.0}, 0)]
+    assert score(f"return {value}") == [Reward(1.0, {"f": 1.0}, 0)]
 
 
 def test_async_rewards_run_together_each_under_the_limit(score):
@@ -49,7 +49,7 @@ def test_async_rewards_run_together_each_under_the_limit(score):
     "body", ["time.sleep(99)", "while True: pass", "try: time.sleep(99)\n    except: time.sleep(99)"]
 )
 def test_a_reward_that_hangs_scores_zero_and_is_counted(score, body):
-    assert score(body, reward_timeout_seconds=0.1) == [Score(0, {"f": 0}, 1)]
+    assert score(body, reward_timeout_seconds=0.1) == [Reward(0, {"f": 0}, 1)]
 
 
 def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(capsys):

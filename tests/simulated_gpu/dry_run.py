@@ -14,17 +14,19 @@ from dataclasses import asdict, dataclass
 import torch
 
 import nemo_rl_lite as rl
-from nemo_rl_lite.algorithms.planning import Planner
+from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
+from nemo_rl_lite.algorithms.grpo.loss import grpo_loss
+from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
-from nemo_rl_lite.generation.source import SourceWorker
 from nemo_rl_lite.generation.transport import Link
-from nemo_rl_lite.losses.dpo import dpo_loss
-from nemo_rl_lite.losses.grpo import grpo_loss
-from nemo_rl_lite.losses.sft import sft_loss
+from nemo_rl_lite.model import loading
+from nemo_rl_lite.model.pretrained import load_model_config
+from nemo_rl_lite.model.sizes import meta_model
+from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
-from nemo_rl_lite.policy import attention, loading, worker
-from nemo_rl_lite.policy.pretrained import load_model_config
-from nemo_rl_lite.policy.sizes import meta_scorer
+from nemo_rl_lite.runner.planning import Planner
+from nemo_rl_lite.workers import trainer as worker
+from nemo_rl_lite.workers.refit import SourceWorker
 from tests.simulated_gpu import IS_DRY, cost, runtime
 from tests.simulated_gpu.ledger import LEDGER
 from tests.simulated_gpu.models import save_config
@@ -44,16 +46,16 @@ class Workload:
 
 
 def _blueprint(config, seed):
-    scorer = meta_scorer(load_model_config(config.model_name))
+    scorer = meta_model(load_model_config(config.model_name))
     model = scorer.model
     first = {weight: name for name, weight in model.named_parameters()}
     names = {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
     buffers = {name: torch.ones_like(buffer, device="cpu") for name, buffer in model.named_buffers()}
-    blueprint = loading.Blueprint(
+    spec = loading.ModelSpec(
         model.config, attention.IMPLEMENTATION, {}, buffers, names, scorer.transform, True, None, []
     )
     loading.add_adapters(scorer, config, seed, torch.device("meta"))
-    return blueprint, {name: torch.zeros(()).expand(weight.shape) for name, weight in scorer.named_parameters()}
+    return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in scorer.named_parameters()}
 
 
 def _full_pack(config, workload):

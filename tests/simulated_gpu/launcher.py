@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from nemo_rl_lite.ops import nvrtc
-from nemo_rl_lite.shipped import KERNELS
+from nemo_rl_lite.ops.backends import nvrtc
+from nemo_rl_lite.utils.shipped import KERNELS
 from tests.simulated_gpu import IS_DRY, cost, native
 from tests.simulated_gpu.ledger import LEDGER
 from tests.simulated_gpu.runtime import Graph

@@ -13,14 +13,12 @@ from tests.simulated_gpu.streams import Launch, Stream, host_waits_for
 _PARTS = {
     "ops/logprobs": "head",
     "fp8": "fp8",
-    "policy/scaling": "fp8",
     "ops/rms_norm": "norm",
-    "ops/flash": "attention",
     "ops/attention": "attention",
-    "policy/optimizer": "optimizer",
+    "model/optimizer": "optimizer",
     "_fully_shard/_fsdp_": "fsdp",
     "modeling_": "model",
-    "losses/": "loss",
+    "/loss.py": "loss",
 }
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from nemo_rl_lite.policy import meter
+from nemo_rl_lite.workers import meter
 from tests.simulated_gpu import IS_DRY, native, streams
 from tests.simulated_gpu.ledger import LEDGER
 from tests.simulated_gpu.operators import GPU

@@ -1,7 +1,7 @@
 """Short ways to write rows and to read them through our own reader."""
 
 from nemo_rl_lite.config.data import DataConfig
-from nemo_rl_lite.data.chat import ChatEncoder
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.dataset import load_dataset
 from nemo_rl_lite.data.records import Recipe
 from tests.support.tiny import tiny_tokenizer

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl_lite.ops import nvrtc
-from nemo_rl_lite.shipped import KERNELS
+from nemo_rl_lite.ops.backends import nvrtc
+from nemo_rl_lite.utils.shipped import KERNELS
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
 _LETTERS = {ctypes.c_float: "f", ctypes.c_int: "i", ctypes.c_longlong: "l"}

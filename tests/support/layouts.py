@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from nemo_rl_lite.cluster.policy import start_workers
+from nemo_rl_lite.cluster.model import start_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from tests.support.oracle import assert_gradients_close, stock_loss_and_gradients
 from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from nemo_rl_lite.checkpoint.tensors import file_name
-from nemo_rl_lite.errors import Interrupted
 from nemo_rl_lite.tracking.run_folder import RunFolder
+from nemo_rl_lite.utils.errors import Interrupted
 from tests.support.runs import read_metrics, trained, write_jsonl
 
 ROWS = [{"prompt": f"What is {n} + 7?", "chosen": "It is 19." * (1 + n % 2), "rejected": "Maybe"} for n in range(8)]

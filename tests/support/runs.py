@@ -6,11 +6,11 @@ import math
 from pathlib import Path
 
 from nemo_rl_lite import run
-from nemo_rl_lite.algorithms.grpo import prepare_grpo
+from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
+from nemo_rl_lite.algorithms.grpo.algorithm import prepare_grpo
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH
-from nemo_rl_lite.cluster.policy import Policy
+from nemo_rl_lite.cluster.model import Policy
 from nemo_rl_lite.config.schema import DPOConfig, DPOSection, PolicyConfig
-from nemo_rl_lite.losses.dpo import dpo_loss
 from tests.support.tiny import random_pairs
 
 DPO_LOSS = functools.partial(dpo_loss, DPOSection())

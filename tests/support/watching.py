@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl_lite.ops import native
+from nemo_rl_lite.ops.backends import cpu
 
-CALL = native.call
+CALL = cpu.call
 
 
 class Watch(TorchDispatchMode):
@@ -49,10 +49,10 @@ class Watch(TorchDispatchMode):
 
 def start_watching(worker):
     worker.watch = Watch().__enter__()
-    native.call = worker.watch.note_kernel
+    cpu.call = worker.watch.note_kernel
 
 
 def stop_watching(worker):
     worker.watch.__exit__(None, None, None)
-    native.call = CALL
+    cpu.call = CALL
     return worker.watch.products, dict(worker.watch.reduced), dict(worker.watch.others)

@@ -7,9 +7,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.policy.worker import PolicyWorker
-from nemo_rl_lite.terminal import visible
+from nemo_rl_lite.utils.errors import RunError
+from nemo_rl_lite.utils.terminal import visible
+from nemo_rl_lite.workers.trainer import PolicyWorker
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 from tests.support.runs import local_config, read_metrics, trained
 

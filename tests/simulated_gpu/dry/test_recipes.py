@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from torch.distributed.fsdp import FSDPModule
 
-from nemo_rl_lite.config.algorithms import SCHEMAS
-from nemo_rl_lite.shipped import CONFIGS
+from nemo_rl_lite.algorithms.registry import SCHEMAS
+from nemo_rl_lite.utils.shipped import CONFIGS
 from tests.simulated_gpu.dry_run import GB, Workload, dry_run, summary
 
 SIZES = sorted(path.stem for path in CONFIGS.glob("size/*.yaml"))

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
-from nemo_rl_lite.generation.source import SourceWorker
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
-from nemo_rl_lite.ops import fp8_cuda
+from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
+from nemo_rl_lite.workers.refit import SourceWorker
 from tests.support.resuming import assert_same_run, results, run, stopped_after
 from tests.support.runs import DPO_LOSS, load_policy
 from tests.support.tiny import random_pairs

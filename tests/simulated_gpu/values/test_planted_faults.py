@@ -7,10 +7,11 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import CheckpointError
 
-from nemo_rl_lite.ops import flash, nvrtc
+from nemo_rl_lite.model.transforms import attention, shard
+from nemo_rl_lite.ops.attention import flash
+from nemo_rl_lite.ops.backends import nvrtc
 from nemo_rl_lite.ops.fp8 import FORWARD
-from nemo_rl_lite.policy import attention, shard
-from nemo_rl_lite.shipped import KERNELS
+from nemo_rl_lite.utils.shipped import KERNELS
 from tests.gpu import test_fused_kernels as checks
 from tests.simulated_gpu.launcher import Launcher
 from tests.simulated_gpu.operators import GPU

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_rl_lite.cluster.group import SINGLE_NODE_ENV, WorkerGroup, environment
-from nemo_rl_lite.generation.source import SourceWorker
+from nemo_rl_lite.workers.refit import SourceWorker
 from tests.simulated_gpu.ledger import LEDGER
 from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
 from tests.support.resuming import save

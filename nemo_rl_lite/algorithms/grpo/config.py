@@ -1,0 +1,117 @@
+"""GRPO's keys. docs/grpo.md explains them."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Number, Positive, Section
+from nemo_rl_lite.config.generation import GenerationConfig
+from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig, ScheduleConfig
+
+
+class AsyncConfig(Section):
+    enabled: bool = False
+    """Sample one step ahead of training."""
+
+
+class GRPOSection(ScheduleConfig):
+    num_prompts_per_step: Count = 8
+    """Rows a step."""
+    num_generations_per_prompt: Annotated[Count, Field(ge=2)] = 8
+    """Completions of each."""
+    updates_per_rollout: Count = 1
+    """Updates on each step's completions."""
+    normalize_rewards: bool = True
+    """Divide advantages by the group's standard deviation."""
+    use_leave_one_out_baseline: bool = True
+    """Compare a reward with the others' mean, not the whole group's."""
+    use_dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal."""
+    dynamic_sampling_max_gen_batches: Count = 10
+    """Most batches to sample for one step."""
+    overlong_filtering: bool = False
+    """Do not train on completions that were cut off."""
+    rewards: Annotated[list[Name], Field(min_length=1)] = ["math"]
+    """A list of `math`, `exact_match`, `format`, registered names and `file.py:function`."""
+    reward_weights: list[Number] | None = None
+    """One for each; null is all 1."""
+    reward_timeout_seconds: Positive = 30.0
+    """For one call of a reward or the environment."""
+    format_pattern: Name = r"\s*<think>.+?</think>\s*<answer>.+?</answer>\s*"
+    """The `format` reward's regular expression, in which a dot matches a line end."""
+    environment: Name | None = None
+    """A registered name or `file.py:function` that answers the model's replies."""
+    max_rollout_turns: Count = 1
+    """Most replies in an episode."""
+    num_logged_samples: CountOrZero = 8
+    """Completions of each step in `samples.jsonl`."""
+    logprob_error_threshold: Annotated[Number, Field(ge=1)] | None = None
+    """The `token_mult_prob_error` that brings the warning; null is 1.001 or 1.05."""
+    async_grpo: AsyncConfig = AsyncConfig()
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"reward_weights has {len(self.reward_weights)} entries for {len(self.rewards)} reward(s)")
+        if bool(self.environment) != (self.max_rollout_turns > 1):
+            raise ValueError("an environment and a max_rollout_turns above 1 need each other; set both or neither")
+        return self
+
+
+class LossConfig(Section):
+    reference_policy_kl_penalty: NonNegative = 0.01
+    """Weight of the KL term; 0 needs no reference."""
+    ratio_clip_min: Fraction = 0.2
+    """The ratio is clipped at 1 minus this."""
+    ratio_clip_max: NonNegative = 0.2
+    """The ratio is clipped at 1 plus this."""
+    token_level_loss: bool = True
+    """Average over tokens; false averages each completion first."""
+    fixed_length_normalizer: Count | None = None
+    """Instead, count each completion as this many tokens."""
+    sequence_level_importance_ratios: bool = False
+    """One ratio for each completion."""
+    use_importance_sampling_correction: bool | None = None
+    """Weigh tokens by the trainer's probability over the sampler's; null is only when asynchronous."""
+    truncated_importance_sampling_ratio: Positive | None = 2.0
+    """The cap on that weight; null is none."""
+
+
+class GRPOPolicyConfig(PolicyConfig):
+    precision: Precision = "bfloat16"
+    train_global_batch_size: Count | None = None  # type: ignore[assignment]
+    generation: GenerationConfig = GenerationConfig()
+
+
+class GRPOConfig(RunConfig):
+    algorithm = "grpo"
+
+    policy: GRPOPolicyConfig = GRPOPolicyConfig()
+    grpo: GRPOSection = GRPOSection()
+    loss_fn: LossConfig = LossConfig()
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.grpo.num_prompts_per_step
+
+    @property
+    def reference(self) -> Reference:
+        return "resident" if self.loss_fn.reference_policy_kl_penalty > 0 else None
+
+    @property
+    def logprob_error_limit(self) -> float:
+        """For token_mult_prob_error. A trainer in float32 should see next to none, unless the sampler lags."""
+        strict = self.policy.precision == "float32" and not self.grpo.async_grpo.enabled
+        return self.grpo.logprob_error_threshold or (1.001 if strict else 1.05)
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        rollout = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        if self.policy.train_global_batch_size not in (None, rollout):
+            raise ValueError(
+                f"policy.train_global_batch_size: in GRPO an update takes the whole rollout of {rollout} completions; "
+                "set grpo.num_prompts_per_step and grpo.num_generations_per_prompt instead"
+            )
+        if self.grpo.async_grpo.enabled and self.loss_fn.use_importance_sampling_correction is False:
+            raise ValueError("grpo.async_grpo samples from older weights, and needs use_importance_sampling_correction")
+        return self

@@ -1,0 +1,133 @@
+"""Finds which of a file's columns mean what, from its first rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nemo_rl_lite.data.chat.messages import is_transcript, read_conversation
+from nemo_rl_lite.data.readers.rows import BadExample, lookup, plain_name
+
+SAMPLE_ROWS = 100
+
+# For each of our fields, the columns that can be it. The first that a file has is taken.
+_NAMES = {
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "completions": ("completions",),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "problem", "query", "input", "context"),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "completion": ("completion", "output", "response", "solution", "answer"),
+    "answer": ("answer", "ground_truth", "final_answer", "target", "solution"),
+    "text": ("text",),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+}
+Kind = Literal["pairs", "ranked completions", "conversations", "prompts and completions", "prompts", "plain text"]
+_FIELDS: dict[Kind, tuple[str, ...]] = {
+    "pairs": ("prompt", "input", "history", "chosen", "rejected"),
+    "ranked completions": ("prompt", "completions"),
+    "conversations": ("messages",),
+    "prompts and completions": ("prompt", "input", "history", "completion"),
+    "prompts": ("prompt", "input", "history"),
+    "plain text": ("text",),
+}
+
+
+def known_columns(columns: Mapping[Any, str | None]) -> set[str]:
+    return {name for names in _NAMES.values() for name in names} | {
+        plain_name(name) for name in columns.values() if name
+    }
+
+
+def column_value(row: dict[str, Any], column: str) -> Any:
+    """A dot in the name reaches into an object, unless the row has a column of that very name."""
+    if (value := lookup(row, column)) is not None or "." not in column:
+        return value
+    outer, _, inner = column.partition(".")
+    return column_value(nested, inner) if isinstance(nested := lookup(row, outer), dict) else None
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: Kind
+    columns: dict[str, str]  # our field: the file's
+    sides_repeat_prompt: bool = False  # as the beginning of their text
+    absent: tuple[str, ...] = ()  # our fields whose column the user has named, and the first rows lack
+
+    def __str__(self) -> str:
+        names = [ours if ours == theirs else f"{theirs} as {ours}" for ours, theirs in self.columns.items()]
+        implicit = self.kind == "pairs" and "prompt" not in self.columns
+        remark = (
+            ", whose prompt is what both sides begin with" * implicit
+            + ", whose sides repeat the prompt" * self.sides_repeat_prompt
+        )
+        return f"{self.kind}{remark} ({', '.join(names)})"
+
+
+def _choose_kind(found: dict[str, str], named: set[str], wants_pairs: bool) -> Kind | None:
+    """Columns that the user has named go before those that were found."""
+    if wants_pairs or named & {"chosen", "rejected"}:
+        return "ranked completions" if "completions" in found and "chosen" not in found else "pairs"
+    if "text" in named:
+        return "plain text"
+    if not named & {"messages", "completion"}:
+        if "chosen" in found and "rejected" in found:
+            return "pairs"
+        if "completions" in found and "prompt" in found and "completion" not in found:
+            return "ranked completions"
+    if "messages" in found and ("messages" in named or not named & {"prompt", "completion"}):
+        return "conversations"
+    if "prompt" in found or "completion" in found:
+        return "prompts and completions" if "completion" in found else "prompts"
+    return "plain text" if "text" in found else None
+
+
+def _repeats_prompt(row: dict[str, Any], columns: dict[str, str]) -> bool:
+    try:
+        prompt, *sides = (column_value(row, columns[ours]) for ours in ("prompt", "chosen", "rejected"))
+    except BadExample:
+        return False
+    is_text = isinstance(prompt, str) and prompt and not is_transcript(prompt)
+    return bool(is_text) and all(isinstance(side, str) and side.startswith(prompt) for side in sides)
+
+
+def _is_answered(row: dict[str, Any], column: str) -> bool:
+    try:
+        return read_conversation(column_value(row, column), column)[-1]["role"] == "assistant"
+    except BadExample:
+        return False
+
+
+def detect_shape(sample: Sequence[Any], columns: Mapping[Any, str | None], algorithm: str) -> Shape | None:
+    """None where no column is known."""
+    rows = [row for row in sample if isinstance(row, dict)]
+    present = {plain_name(name) for row in rows for name in row}
+    found = {ours: plain_name(theirs) for ours, theirs in columns.items() if theirs}
+    named = set(found)
+    for ours, names in _NAMES.items():
+        taken = set(found.values()) if ours != "answer" else set()  # an answer may be the completion too
+        if ours not in columns and (free := [name for name in names if name in present and name not in taken]):
+            found[ours] = free[0]
+    if "input" not in named and found.get("prompt") not in ("instruction", "question"):
+        found.pop("input", None)  # beside a whole prompt, such a column is something else, like a test's input
+    if (kind := _choose_kind(found, named, wants_pairs=algorithm == "dpo")) is None:
+        return None
+
+    if kind == "pairs":
+        found = {"chosen": "chosen", "rejected": "rejected"} | found
+    if "messages" in found and not any(_is_answered(row, found["messages"]) for row in rows):
+        if kind == "conversations" and "completion" in found:  # the messages are the prompt, with the reply beside them
+            kind, found = "prompts and completions", found | {"prompt": found["messages"]}
+        found.setdefault("prompt", found["messages"])
+    if kind != "pairs":
+        found.setdefault("prompt", "prompt")
+    wanted = _FIELDS[kind] + ("system", "tools") * (kind != "plain text") + ("answer",) * (algorithm == "grpo")
+    chosen = {ours: found[ours] for ours in wanted if ours in found}
+    if "answer" in chosen and chosen["answer"] == chosen.get("completion"):
+        kind, chosen = "prompts", {ours: theirs for ours, theirs in chosen.items() if ours != "completion"}
+    is_explicit_pair = kind == "pairs" and "prompt" in chosen
+    repeats = is_explicit_pair and bool(rows) and all(_repeats_prompt(row, chosen) for row in rows)
+    absent = [ours for ours, theirs in chosen.items() if ours in named and not {theirs, theirs.split(".")[0]} & present]
+    return Shape(kind, chosen, repeats, tuple(absent))

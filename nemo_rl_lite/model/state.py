@@ -1,0 +1,53 @@
+"""A worker's part of a checkpoint. Weights are saved with all their bits, so any precision and layout can load them."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from nemo_rl_lite.checkpoint.tensors import Part, Reader, write_parts
+from nemo_rl_lite.model.optimizer import CompensatedAdamW
+from nemo_rl_lite.parallel.dtensor import is_first_copy, region
+
+_SHARDED = ("weight", "mean", "mean_square")
+
+
+def _trained(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """Frozen weights come from the model's own files again."""
+    return [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+
+@torch.no_grad()
+def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[str, Part]:
+    """Copies in host memory, which training cannot change while they are written."""
+    parts: dict[str, Part] = {}
+    for name, parameter in _trained(model):
+        state, offset = optimizer.saved_state(parameter), tuple(span.start for span in region(parameter))
+        if is_first_copy(parameter) and state["weight"].numel():
+            parts |= {f"{kind}/{name}": Part(state[kind].to("cpu", copy=True), offset) for kind in _SHARDED}
+        if rank == 0:
+            parts[f"step/{name}"] = Part(state["step"].to("cpu", copy=True)[None], (0,))
+    return parts
+
+
+@torch.no_grad()
+def restore(model: nn.Module, optimizer: CompensatedAdamW, reader: Reader) -> None:
+    for name, parameter in _trained(model):
+        state = {kind: reader.read(f"{kind}/{name}", region(parameter)) for kind in _SHARDED}
+        optimizer.load_state(parameter, state | {"step": reader.read(f"step/{name}")[0]})
+
+
+class BackgroundWrite:
+    def __init__(self, path: Path, parts: dict[str, Part]) -> None:
+        thread = ThreadPoolExecutor(1)
+        self._writing: Future[str] = thread.submit(write_parts, path, parts)
+        thread.shutdown(wait=False)
+
+    def outcome(self, wait: bool) -> str | OSError | None:
+        """The file's checksum, what went wrong, or None while it is being written."""
+        try:
+            return self._writing.result() if wait or self._writing.done() else None
+        except (OSError, SafetensorError) as error:
+            return OSError(str(error))

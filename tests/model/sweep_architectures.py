@@ -1,0 +1,125 @@
+"""Runs a tiny random model of every causal LM in transformers against the stock forward. Too slow for every test run.
+
+Usage: python -m tests.model.sweep_architectures [--tp | --cp | --fp8] [MODEL_TYPE ...]. It exits 1 if any is accepted
+but wrong. --tp and --cp use two workers, and --fp8 turns FP8 on where it checks bfloat16.
+"""
+
+import argparse
+import contextlib
+import io
+import sys
+import tempfile
+import warnings
+from collections import Counter
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.config.schema import ClusterConfig
+from nemo_rl_lite.model.pretrained import quiet_transformers
+from nemo_rl_lite.utils.errors import InputError, summarize
+from tests.support.layouts import cpu_workers, mesh, whole_gradients
+from tests.support.oracle import assert_gradients_close, stock_loss_and_gradients
+from tests.support.runs import DPO_LOSS, load_policy
+from tests.support.tiny import VOCABULARY, random_pairs
+
+SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd emb_dim word_embed_proj_dim embedding_size lru_width",
+    48: "intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim moe_intermediate_size dff "
+    "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp",
+    20: "sliding_window attention_chunk_size window_size attention_window_size",  # wider than the start-up probe
+    16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank mamba_d_state state_size ssm_state_size "
+    "linear_key_head_dim linear_value_head_dim chunk_size mamba_chunk_size hidden_size_per_layer_input",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head n_heads "
+    "num_heads decoder_attention_heads encoder_attention_heads num_key_value_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads",
+    2: "num_experts_per_tok moe_k pad_token_id bos_token_id eos_token_id",
+    1: "n_group topk_group",
+}
+SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()} | {"initializer_range": 0.1}
+
+
+def shrunk(config):
+    settings = {key: SMALL[key] for key in config.to_dict() if key in SMALL}
+    if "qk_rope_head_dim" in settings:
+        settings.pop("head_dim", None)
+    if "is_decoder" in config.to_dict():
+        settings |= {"is_decoder": True, "is_encoder_decoder": False}
+    parts = {key: getattr(config, key) for key in config.sub_configs}
+    return settings | {key: {"model_type": part.model_type} | shrunk(part) for key, part in parts.items() if part}
+
+
+def save_small_model(model_type, folder):
+    config = AutoConfig.for_model(model_type, **shrunk(AutoConfig.for_model(model_type)))
+    with torch.device("meta"):
+        if AutoModelForCausalLM.from_config(config).num_parameters() > 20e6:
+            raise ValueError("it stays large")
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def check(workers, model_type, folder, options):
+    groups, sizes = random_pairs(3), mesh(tp=1 + options.tp, cp=1 + options.cp)
+    try:
+        save_small_model(model_type, folder)
+        loss, gradients = stock_loss_and_gradients(folder, groups)
+    except Exception as error:
+        return "untested", f"no tiny stock model runs: {summarize(error)}"
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as notes:
+            policy = load_policy(workers, folder, mesh=sizes)
+    except InputError as error:
+        return "refused", str(error)
+    first = policy.run_batch(groups, DPO_LOSS, backward=True)
+    assert first["ref_logprob_max_abs_diff"] == 0, "not exact"
+    workers.run(lambda w: [w.optimizer.zero_grad(), *(p.detach().mul_(1.05) is None for p in w.policy.parameters())])
+    assert abs(policy.run_batch(groups, DPO_LOSS, backward=True)["loss"] - loss) < 1e-5, "another loss"
+    assert_gradients_close(
+        whole_gradients(workers),
+        {name: gradient for name, gradient in gradients.items() if gradient is not None},
+        tolerance=1e-3,
+    )
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            policy = load_policy(workers, folder, "bfloat16", mesh=sizes, fp8_cfg={"enabled": options.fp8})
+            rounded = policy.run_batch(groups, DPO_LOSS, backward=True)
+    except InputError as error:
+        return "fp32 only", str(error)
+    assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"
+    tolerance = 0.05 if options.fp8 else 0.02  # an FP8 product is itself off by 3% to 5%
+    assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < tolerance, "another likelihood in bfloat16"
+    if "share a pack" not in notes.getvalue():
+        return "packed", ""
+    return "unpacked", notes.getvalue().partition("share a pack: ")[2].splitlines()[0]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    for flag in ("--tp", "--cp", "--fp8"):
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("model_types", nargs="*")
+    options = parser.parse_args()
+    quiet_transformers()
+    warnings.simplefilter("ignore")
+    counts = Counter()
+    alone = local_workers(ClusterConfig(launcher="local", gpus_per_node=0))
+    with cpu_workers(2 ** (options.tp + options.cp)) if options.tp or options.cp else alone as workers:
+        workers.run = getattr(workers, "run", lambda function: [function(workers.worker)])
+        for model_type in options.model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            try:
+                with tempfile.TemporaryDirectory() as folder:
+                    verdict, detail = check(workers, model_type, folder, options)
+            except Exception as error:
+                verdict, detail = "WRONG", summarize(error)
+            counts[verdict] += 1
+            print(f"{verdict:9} {model_type:26} {detail[:160]}", flush=True)
+    print(dict(counts))
+    return int(counts["WRONG"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
