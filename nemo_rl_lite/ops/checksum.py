@@ -4,12 +4,20 @@ import torch
 from torch import Tensor
 
 MODULUS = 1 << 32
+_CPU_CHUNK_ELEMENTS = 1 << 18
+_GPU_CHUNK_ELEMENTS = 1 << 22
 
 
 def checksum(tensor: Tensor, dtype: torch.dtype) -> int:
-    """Of the tensor's values as `dtype`, in any order. A plain sum of their bits would let small changes cancel."""
+    """Returns a checksum of the tensor's values, cast to `dtype`. Their order does not matter."""
+    chunk_elements = _GPU_CHUNK_ELEMENTS if tensor.is_cuda else _CPU_CHUNK_ELEMENTS
     total = tensor.new_zeros((), dtype=torch.int32)
-    for chunk in tensor.detach().reshape(-1).split(1 << 22 if tensor.is_cuda else 1 << 18):
-        bits = chunk.to(dtype).view(torch.int16).int()
-        total += (bits + 0x1E3779B1).mul_(bits).sum(dtype=torch.int32)  # which wraps around
+    for chunk in tensor.detach().reshape(-1).split(chunk_elements):
+        total += _sum_of_hashes(chunk, dtype)
     return int(total) % MODULUS
+
+
+def _sum_of_hashes(chunk: Tensor, dtype: torch.dtype) -> Tensor:
+    bits = chunk.to(dtype).view(torch.int16).int()
+    hashes = (bits + 0x1E3779B1).mul_(bits)  # in a plain sum of the bits, small changes could cancel
+    return hashes.sum(dtype=torch.int32)  # wraps around at MODULUS

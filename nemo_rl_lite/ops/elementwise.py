@@ -1,6 +1,6 @@
-"""SwiGLU and RoPE, each as one pass through memory where our kernels serve.
+"""Fused SwiGLU and RoPE, each one pass through memory on the tensors that our kernels support.
 
-On the meta device they only keep what they would on a GPU, which is how a layer's activations are sized.
+On the meta device they compute nothing, but save the same tensors as on a GPU. That sizes a layer's activations.
 """
 
 from ctypes import c_int, c_longlong
@@ -15,7 +15,7 @@ from nemo_rl_lite.ops.backends import cpu, cuda, heap
 SOURCE = "elementwise.cu"
 
 
-def _served(*tensors: Tensor) -> bool:
+def _supports(*tensors: Tensor) -> bool:
     return cpu.supports(*tensors) or cuda.supports(*tensors) or tensors[0].is_meta
 
 
@@ -23,13 +23,14 @@ def _empty_like(x: Tensor) -> Tensor:
     return heap.empty(*x.shape) if x.is_cpu else x.new_empty(x.shape)
 
 
-def _run(kernel: str, x: Tensor, *others: Tensor) -> None:
-    """Runs an element-wise kernel over contiguous tensors of one shape and dtype."""
+def _call_elementwise(name: str, x: Tensor, *others: Tensor) -> None:
+    """Calls an element-wise kernel on contiguous tensors of one shape and dtype."""
     count = x.numel()
     if x.is_cuda:
-        cuda.launch(SOURCE, cuda.kernel_name(kernel, x.dtype), cuda.blocks_for(count), x, *others, c_longlong(count))
+        kernel = cuda.kernel_name(name, x.dtype)
+        cuda.launch(SOURCE, kernel, cuda.blocks_for(count), x, *others, c_longlong(count))
     elif x.is_cpu:
-        cpu.call(kernel, count, x, *others)
+        cpu.call(name, count, x, *others)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -37,33 +38,40 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         y = _empty_like(gate)
-        _run("swiglu", gate, up, y)
+        _call_elementwise("swiglu", gate, up, y)
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        (dy,) = grads
         gate, up = ctx.saved_tensors
-        d_gate, d_up = _empty_like(gate), _empty_like(up)
-        _run("swiglu_backward", gate, up, grads[0].contiguous(), d_gate, d_up)
+        d_gate = _empty_like(gate)
+        d_up = _empty_like(up)
+        _call_elementwise("swiglu_backward", gate, up, dy.contiguous(), d_gate, d_up)
         return d_gate, d_up
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    if _served(gate, up) and (gate.shape, gate.dtype) == (up.shape, up.dtype):
+    """Computes silu(gate) * up."""
+    if _supports(gate, up) and gate.shape == up.shape and gate.dtype == up.dtype:
         return _SwiGLU.apply(gate.contiguous(), up.contiguous())
     return F.silu(gate) * up
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
-    by_row = x.transpose(1, 2).contiguous()  # which is how it lies already
-    _, rows, heads, width = by_row.shape
-    y = _empty_like(by_row)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    """Calls the RoPE kernel. With `backward`, x is the output's gradient and the result is the input's."""
+    token_major = x.transpose(1, 2).contiguous()  # no copy: the model's projections have this layout
+    _, tokens, heads, head_dim = token_major.shape
+    y = _empty_like(token_major)
     if x.is_cuda:
-        blocks = cuda.ceil_div(rows * heads * cuda.ceil_div(width // 2, cuda.VEC), cuda.BLOCK)
-        layout = map(c_int, (rows, heads, width // 2, backward))
-        cuda.launch(SOURCE, cuda.kernel_name("rope", x.dtype, cos.dtype), blocks, by_row, cos, sin, y, *layout)
+        pairs = head_dim // 2
+        threads = tokens * heads * cuda.ceil_div(pairs, cuda.VEC)
+        blocks = cuda.ceil_div(threads, cuda.BLOCK)
+        kernel = cuda.kernel_name("rope", x.dtype, cos.dtype)
+        sizes = (c_int(tokens), c_int(heads), c_int(pairs))
+        cuda.launch(SOURCE, kernel, blocks, token_major, cos, sin, y, *sizes, c_int(backward))
     elif x.is_cpu:
-        cpu.call("rope", rows, heads, width, by_row, cos, sin, backward, y)
+        cpu.call("rope", tokens, heads, head_dim, token_major, cos, sin, backward, y)
     return y.transpose(1, 2)
 
 
@@ -71,27 +79,38 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotated(x, cos, sin, backward=False)
+        return _rotate(x, cos, sin, backward=False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (dy,) = grads
         cos, sin = ctx.saved_tensors
-        return _rotated(grads[0], cos, sin, backward=True), None, None
+        dx = _rotate(dy, cos, sin, backward=True)
+        return dx, None, None
 
 
 def can_rope(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    """For one row of (1, heads, rows, width), with fixed angles over its whole width, in its dtype or in fp32."""
-    fits = x.dim() == 4 and cos.shape == sin.shape == (1, *x.shape[2:]) and len(x) == 1 and not x.shape[3] % 2
-    typed = cos.dtype == sin.dtype and cos.dtype in (x.dtype, torch.float32)
-    return _served(x, cos, sin) and fits and typed and not (cos.requires_grad or sin.requires_grad)
+    """Returns whether `rope` supports these tensors.
+
+    x: (1, heads, tokens, head_dim), with an even head_dim.
+    cos, sin: (1, tokens, head_dim), in x's dtype or fp32, with no gradient.
+    """
+    if not _supports(x, cos, sin) or x.dim() != 4:
+        return False
+    batch, _, tokens, head_dim = x.shape
+    shapes_fit = batch == 1 and head_dim % 2 == 0 and cos.shape == sin.shape == (1, tokens, head_dim)
+    dtypes_fit = cos.dtype == sin.dtype and cos.dtype in (x.dtype, torch.float32)
+    angles_are_trained = cos.requires_grad or sin.requires_grad
+    return shapes_fit and dtypes_fit and not angles_are_trained
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The bits of `plain_rope`, for tensors that `can_rope`."""
+    """Applies RoPE in one kernel, bitwise equal to `plain_rope`. The tensors must pass `can_rope`."""
     return _Rope.apply(x, cos.contiguous(), sin.contiguous())
 
 
 def plain_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns each pair of features, one from either half, by its angle. The result has x's dtype."""
+    """Applies RoPE in PyTorch operations, pairing feature i with i + head_dim / 2. The result has x's dtype."""
     first, second = x.chunk(2, dim=-1)
-    return (x * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
+    y = x * cos + torch.cat([-second, first], dim=-1) * sin
+    return y.to(x.dtype)

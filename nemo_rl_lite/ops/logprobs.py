@@ -1,5 +1,6 @@
-"""The output head and log-softmax as one chunked step, so that no (tokens, vocabulary) tensor outlives a chunk."""
+"""The output head and log-softmax as one chunked step, so that no (tokens, vocabulary) tensor outlives its chunk."""
 
+import math
 from ctypes import c_int
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,30 +14,31 @@ from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 
 SOURCE = "logprobs.cu"
 CHUNK_ELEMENTS = 1 << 25  # 128 MiB of fp32 logits
-GPU_CHUNK_ELEMENTS = 1 << 28  # each chunk reads and writes the weight's whole gradient, so a GPU wants few
-MIN_CHUNK_ROWS = 256  # with fewer, reading the weight costs more than multiplying by it
+GPU_CHUNK_ELEMENTS = 1 << 28  # larger, since each chunk reads and writes the weight's whole gradient
+MIN_CHUNK_TOKENS = 256  # with fewer, reading the weight costs more than the matmul
 
 
 class TokenLogprobs(NamedTuple):
-    """One value for each scored token."""
+    """The logprobs of the scored tokens. Each field is (tokens,)."""
 
     logprobs: Tensor  # fp32, at the sampling temperature
-    filtered: Tensor  # after top-k and top-p too, which always keep the token itself
-    missed: Tensor  # whether they would have dropped it
+    filtered: Tensor  # also after top-k and top-p, with the target token always kept
+    missed: Tensor  # whether top-k or top-p would have dropped the target token
 
     def detach(self) -> "TokenLogprobs":
-        return TokenLogprobs(*(tensor.detach() for tensor in self))
+        return TokenLogprobs(self.logprobs.detach(), self.filtered.detach(), self.missed.detach())
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output: softcap * tanh(scale * logits / softcap)."""
+    """A model's transform of its head's output: softcap * tanh(scale * logits / softcap)."""
 
     scale: float = 1.0
     softcap: float | None = None
-    rounded_to: torch.dtype = torch.float32  # another only to imitate a sampler
+    rounded_to: torch.dtype = torch.float32  # another dtype only imitates a sampler's rounding
 
     def apply_(self, logits: Tensor) -> Tensor:
+        """Transforms fp32 logits in place, and returns them."""
         if self.rounded_to != torch.float32:
             logits.copy_(logits.to(self.rounded_to))
         if self.scale != 1.0:
@@ -47,64 +49,92 @@ class LogitTransform:
 
 
 def _operand(tensor: Tensor) -> Tensor:
-    """Only CUDA gives an fp32 product of bf16 operands; elsewhere they are widened, which gives the same."""
+    """Prepares a matmul's operand. Only CUDA gives an fp32 result from bf16; elsewhere an upcast gives the same."""
     return tensor if tensor.is_cuda else tensor.float()
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
+    """Computes the head's transformed logits: (tokens, vocabulary), in fp32."""
     logits = matmul(hidden, weight.T)
-    return transform.apply_(logits if bias is None else logits.add_(bias))
+    if bias is not None:
+        logits.add_(bias)
+    return transform.apply_(logits)
 
 
-def _chunks(rows: int, vocabulary: int, elements: int) -> list[slice]:
-    count = -(-rows // max(MIN_CHUNK_ROWS, elements // vocabulary))
-    return [slice(rows * chunk // count, rows * (chunk + 1) // count) for chunk in range(count)]
+def _chunks(tokens: int, vocabulary: int, elements: int) -> list[slice]:
+    """Splits the tokens evenly into chunks of at most `elements` logits, or MIN_CHUNK_TOKENS tokens if that is more."""
+    max_tokens = max(MIN_CHUNK_TOKENS, elements // vocabulary)
+    count = math.ceil(tokens / max_tokens)
+    return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
 def _head_chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    return _chunks(len(hidden), len(weight), GPU_CHUNK_ELEMENTS if hidden.is_cuda else CHUNK_ELEMENTS)
+    """Splits the tokens into the chunks whose logits the head computes at once."""
+    elements = GPU_CHUNK_ELEMENTS if hidden.is_cuda else CHUNK_ELEMENTS
+    return _chunks(len(hidden), len(weight), elements)
 
 
 def _cutoffs(logits: Tensor, sampling: Sampling) -> Tensor:
-    """In small pieces on any device, since sorting takes ten times the logits' memory."""
-    return torch.cat([sampling.cutoffs(logits[rows]) for rows in _chunks(len(logits), logits.shape[1], CHUNK_ELEMENTS)])
+    """Computes `sampling.cutoffs` in small chunks on every device, since sorting takes ten times the logits' memory."""
+    tokens, vocabulary = logits.shape
+    chunks = _chunks(tokens, vocabulary, CHUNK_ELEMENTS)
+    return torch.cat([sampling.cutoffs(logits[chunk]) for chunk in chunks])
 
 
-def _tempered(logits: Tensor, sampling: Sampling) -> Tensor:
+def _apply_temperature(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits if sampling.temperature == 1 else logits / sampling.temperature
 
 
-def _filtered(logits: Tensor, cutoffs: Tensor, at_target: Tensor) -> Tensor:
-    return logits.masked_fill((logits < cutoffs).scatter_(1, at_target, False), -torch.inf)
+def _filter(logits: Tensor, cutoffs: Tensor, targets: Tensor) -> Tensor:
+    """Copies the logits, with -inf for those below the cutoff, except the target's. cutoffs, targets: (tokens, 1)."""
+    dropped = logits < cutoffs
+    dropped.scatter_(1, targets, False)
+    return logits.masked_fill(dropped, -torch.inf)
 
 
-def _target_logprobs(logits: Tensor, at_target: Tensor) -> Tensor:
-    """May overwrite the logits."""
-    logprobs = logits.new_empty(len(logits))
+def _target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+    """Computes the log-softmax at the targets, and may overwrite the logits.
+
+    logits: (tokens, vocabulary). targets: (tokens, 1). Returns (tokens,).
+    """
+    tokens, vocabulary = logits.shape
+    logprobs = logits.new_empty(tokens)
     if cuda.supports(logits):
-        cuda.launch(SOURCE, "target_logprobs", len(logits), logits, at_target, logprobs, c_int(logits.shape[1]))
-    elif cpu.supports(logits):
-        cpu.call("target_logprobs", *logits.shape, logits, at_target, logprobs)
-    else:
-        return logits.log_softmax(1).gather(1, at_target)[:, 0]
-    return logprobs
+        cuda.launch(SOURCE, "target_logprobs", tokens, logits, targets, logprobs, c_int(vocabulary))
+        return logprobs
+    if cpu.supports(logits):
+        cpu.call("target_logprobs", tokens, vocabulary, logits, targets, logprobs)
+        return logprobs
+    return logits.log_softmax(1).gather(1, targets)[:, 0]
 
 
 def _logit_gradient(
-    logits: Tensor, at_target: Tensor, logprobs: Tensor, upstream: Tensor, dtype: torch.dtype
+    logits: Tensor, targets: Tensor, logprobs: Tensor, d_logprobs: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """upstream * (onehot(target) - softmax), given the targets' logprobs. May overwrite the logits."""
+    """Computes d_logprobs * (onehot(target) - softmax(logits)), and may overwrite the logits.
+
+    targets: (tokens, 1). logprobs, d_logprobs: (tokens,). Returns (tokens, vocabulary), in `dtype` on a GPU.
+    """
+    tokens, vocabulary = logits.shape
     if cuda.supports(logits):
-        gradient, kernel = torch.empty_like(logits, dtype=dtype), cuda.kernel_name("logit_gradient", dtype)
-        cuda.launch(
-            SOURCE, kernel, len(logits), logits, at_target, logprobs, upstream, gradient, c_int(logits.shape[1])
-        )
-        return gradient
+        d_logits = torch.empty_like(logits, dtype=dtype)
+        kernel = cuda.kernel_name("logit_gradient", dtype)
+        cuda.launch(SOURCE, kernel, tokens, logits, targets, logprobs, d_logprobs, d_logits, c_int(vocabulary))
+        return d_logits
     if cpu.supports(logits):
-        cpu.call("logit_gradient", *logits.shape, logits, at_target, upstream)
+        cpu.call("logit_gradient", tokens, vocabulary, logits, targets, d_logprobs)
         return logits
-    gradient = logits.softmax(1)
-    return gradient.scatter_(1, at_target, gradient.gather(1, at_target) - 1).mul_(-upstream[:, None])
+    d_logits = logits.softmax(1)
+    d_logits.scatter_(1, targets, d_logits.gather(1, targets) - 1)
+    return d_logits.mul_(-d_logprobs[:, None])
+
+
+def _softcap_derivative(logits: Tensor, softcap: float | None) -> Tensor | None:
+    """Computes 1 - tanh^2 from logits that are already softcapped."""
+    if softcap is None:
+        return None
+    tanh = logits / softcap
+    return tanh.square_().neg_().add_(1)
 
 
 class _HeadFunction(torch.autograd.Function):
@@ -118,51 +148,87 @@ class _HeadFunction(torch.autograd.Function):
         transform: LogitTransform,
         sampling: Sampling,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        logprobs, filtered, cutoffs = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(3))
+        logprobs = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        filtered = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        cutoffs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform, ctx.sampling, ctx.cutoffs = transform, sampling, cutoffs
-        hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
-        for rows in _head_chunks(hidden, weight):
-            logits, at_target = _tempered(_logits(hidden[rows], weight, bias, transform), sampling), targets[rows, None]
+        dtype = hidden.dtype
+        hidden = _operand(hidden)
+        weight = _operand(weight.to(dtype))
+
+        for chunk in _head_chunks(hidden, weight):
+            logits = _logits(hidden[chunk], weight, bias, transform)
+            logits = _apply_temperature(logits, sampling)
+            chunk_targets = targets[chunk, None]
             if sampling.filters:
-                cutoffs[rows, None] = _cutoffs(logits, sampling)
-                missed[rows] = logits.gather(1, at_target)[:, 0] < cutoffs[rows]
-                filtered[rows] = _target_logprobs(_filtered(logits, cutoffs[rows, None], at_target), at_target)
-            logprobs[rows] = _target_logprobs(logits, at_target)
-            del logits  # or two chunks would be held at once
-        ctx.logprobs, ctx.filtered = logprobs.clone(), filtered.clone()  # a loss may change the results in place
+                cutoffs[chunk, None] = _cutoffs(logits, sampling)
+                missed[chunk] = logits.gather(1, chunk_targets)[:, 0] < cutoffs[chunk]
+                filtered_logits = _filter(logits, cutoffs[chunk, None], chunk_targets)
+                filtered[chunk] = _target_logprobs(filtered_logits, chunk_targets)
+                del filtered_logits
+            logprobs[chunk] = _target_logprobs(logits, chunk_targets)
+            del logits  # or two chunks would be in memory at once
+
+        ctx.transform = transform
+        ctx.sampling = sampling
+        ctx.cutoffs = cutoffs
+        # Cloned, since a loss may change the results in place.
+        ctx.logprobs = logprobs.clone()
+        ctx.filtered = filtered.clone()
         return logprobs, filtered, missed
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        d_logprobs, d_filtered, _ = grads
         hidden, weight, bias, targets = ctx.saved_tensors
-        transform, sampling, dtype = ctx.transform, ctx.sampling, weight.dtype
+        transform = ctx.transform
+        sampling = ctx.sampling
         scale = transform.scale / sampling.temperature
         d_hidden = torch.empty_like(hidden)
         d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        hidden, weight = _operand(hidden), _operand(weight.to(hidden.dtype))
-        goes_straight_to_products = not sampling.filters and transform.softcap is None and bias is None
-        first_dtype = weight.dtype if goes_straight_to_products else torch.float32
-        for rows in _head_chunks(hidden, weight):
-            logits, at_target = _logits(hidden[rows], weight, bias, transform), targets[rows, None]
-            slope = None if transform.softcap is None else (logits / transform.softcap).square_().neg_().add_(1)
-            logits = _tempered(logits, sampling)
-            kept = _filtered(logits, ctx.cutoffs[rows, None], at_target) if sampling.filters else None
-            d_logits = _logit_gradient(logits, at_target, ctx.logprobs[rows], grads[0][rows] * scale, first_dtype)
-            if kept is not None:
-                d_logits += _logit_gradient(kept, at_target, ctx.filtered[rows], grads[1][rows] * scale, first_dtype)
-            if slope is not None:
-                d_logits.mul_(slope)
+        parameter_dtype = weight.dtype
+        dtype = hidden.dtype
+        hidden = _operand(hidden)
+        weight = _operand(weight.to(dtype))
+        # If only the matmuls read d_logits, the kernel can write it in their dtype.
+        only_matmuls_follow = not sampling.filters and transform.softcap is None and bias is None
+        d_dtype = weight.dtype if only_matmuls_follow else torch.float32
+
+        for chunk in _head_chunks(hidden, weight):
+            logits = _logits(hidden[chunk], weight, bias, transform)
+            chunk_targets = targets[chunk, None]
+            softcap_derivative = _softcap_derivative(logits, transform.softcap)
+            logits = _apply_temperature(logits, sampling)
+            # Filtered first, since `_logit_gradient` may overwrite the logits.
+            filtered_logits = _filter(logits, ctx.cutoffs[chunk, None], chunk_targets) if sampling.filters else None
+            d_logits = _logit_gradient(logits, chunk_targets, ctx.logprobs[chunk], d_logprobs[chunk] * scale, d_dtype)
+            if filtered_logits is not None:
+                d_logits += _logit_gradient(
+                    filtered_logits, chunk_targets, ctx.filtered[chunk], d_filtered[chunk] * scale, d_dtype
+                )
+            if softcap_derivative is not None:
+                d_logits.mul_(softcap_derivative)
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[rows] = matmul(d_logits, weight)
+            d_hidden[chunk] = matmul(d_logits, weight)
             if d_weight is not None:
-                matmul(d_logits.T, hidden[rows], add_to=d_weight)
-            del logits, d_logits, kept, slope
-        return d_hidden, *(None if d is None else d.to(dtype) for d in (d_weight, d_bias)), None, None, None
+                matmul(d_logits.T, hidden[chunk], add_to=d_weight)
+            del logits, d_logits, filtered_logits, softcap_derivative  # or two chunks would be in memory at once
+
+        if d_weight is not None:
+            d_weight = d_weight.to(parameter_dtype)
+        if d_bias is not None:
+            d_bias = d_bias.to(parameter_dtype)
+        return d_hidden, d_weight, d_bias, None, None, None
+
+
+def _check_targets(targets: Tensor, tokens: int, vocabulary: int) -> None:
+    """Raises IndexError unless each token has a target in the vocabulary. The CPU kernels check no bounds."""
+    if targets.shape != (tokens,) or ((targets < 0) | (targets >= vocabulary)).any():
+        raise IndexError(f"each token needs a target in the head's vocabulary of {vocabulary}")
 
 
 def token_logprobs(
@@ -173,13 +239,15 @@ def token_logprobs(
     transform: LogitTransform,
     sampling: Sampling = PLAIN,
 ) -> TokenLogprobs:
-    """Computes the logprob of each token's target. Backward computes the logits again instead of keeping them.
+    """Computes the logprob of each token's target. Backward recomputes the logits instead of saving them.
 
-    A wider weight is rounded to the dtype of `hidden` for the products, and gets its gradient unrounded.
+    hidden: (tokens, hidden). weight: (vocabulary, hidden). bias: (vocabulary,). targets: (tokens,).
+    A weight of higher precision is rounded to the dtype of `hidden` for the matmuls; its gradient is not.
     """
-    if targets.is_cpu and (targets.shape != hidden.shape[:1] or ((targets < 0) | (targets >= len(weight))).any()):
-        # The kernels would not notice.
-        raise IndexError(f"each row needs a target among the head's {len(weight)} tokens")
+    if targets.is_cpu:  # on a GPU, the check would make the host wait
+        _check_targets(targets, len(hidden), len(weight))
     targets = targets.long().contiguous()
     logprobs, filtered, missed = _HeadFunction.apply(hidden, weight, bias, targets, transform, sampling)
-    return TokenLogprobs(logprobs, filtered if sampling.filters else logprobs, missed)
+    if not sampling.filters:
+        filtered = logprobs
+    return TokenLogprobs(logprobs, filtered, missed)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature first, then top-k, then top-p over what top-k left, as in vLLM."""
+    """Sampling parameters, applied as in vLLM: temperature, then top-k, then top-p over what top-k left."""
 
     temperature: float = 1.0  # 0 is greedy, and is only for generating
     top_p: float = 1.0
@@ -15,16 +15,24 @@ class Sampling:
 
     @property
     def filters(self) -> bool:
+        """Whether top-k or top-p is on."""
         return self.top_p < 1 or self.top_k is not None
 
     def cutoffs(self, logits: Tensor) -> Tensor:
-        """For each row of tempered logits, the least one that is kept."""
-        best = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1])).values
+        """Returns each token's smallest logit that top-k and top-p keep.
+
+        logits: (tokens, vocabulary), already divided by the temperature. Returns (tokens, 1).
+        """
+        vocabulary = logits.shape[1]
+        k = min(self.top_k or vocabulary, vocabulary)
+        top_logits = logits.topk(k).values
         if self.top_p == 1:
-            return best[:, -1:]
-        probabilities = best.softmax(1).double()
-        kept = (probabilities.cumsum(1) - probabilities < self.top_p).sum(1, keepdim=True)
-        return best.gather(1, kept - 1)
+            return top_logits[:, -1:]
+        probabilities = top_logits.softmax(1).double()
+        # A logit is kept if the larger ones hold less than top_p. Left unnamed, that large sum is freed at once.
+        is_kept = probabilities.cumsum(1) - probabilities < self.top_p
+        kept_count = is_kept.sum(1, keepdim=True)
+        return top_logits.gather(1, kept_count - 1)
 
 
 PLAIN = Sampling()

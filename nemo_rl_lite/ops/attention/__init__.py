@@ -1,7 +1,7 @@
-"""Attention over a pack's segments, in memory that is linear in its rows.
+"""Attention over a pack's segments, in memory that is linear in its tokens.
 
-Tensors are (rows, heads, width), and keys may have fewer heads. `by_blocks` takes any mask on any device, and is the
-oracle of `on_cpu` and of ops/flash.py.
+q is (tokens, heads, head_dim). k and v are (tokens, kv_heads, head_dim), as in grouped-query attention.
+`by_blocks` supports any mask on any device, and is what `on_cpu` and `flash.flash` are checked against.
 """
 
 import functools
@@ -14,127 +14,176 @@ from torch import Tensor
 from nemo_rl_lite.ops.attention.contexts import Contexts
 from nemo_rl_lite.ops.backends import cpu, heap
 
-GRADIENT_PARTS = 4  # with the key heads, how many threads the CPU's backward pass can use
-BLOCK_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # that `by_blocks` holds at once
+GRADIENT_PARTS = 4  # the CPU kernel's backward can use this many threads for each KV head
+BLOCK_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # how many attention scores `by_blocks` holds at once
 
 
 class _Block(NamedTuple):
-    """Some of one segment's queries, and the keys that they can see."""
+    """Consecutive queries of one segment, and the keys that they attend to."""
 
     queries: slice
     keys: list[slice]
-    visible: Tensor
+    mask: Tensor  # (queries, keys), true where the key is visible
 
 
 def _blocks(contexts: Contexts, q: Tensor) -> Iterator[_Block]:
+    heads = q.shape[1]
     for segment, length in enumerate(contexts.lengths):
-        longest = contexts.positions[segment] + length
-        size = max(1, BLOCK_SCORES[q.device.type] // (q.shape[1] * longest))
-        for start in range(0, length, size):
-            stop, offset = min(start + size, length), contexts.starts[segment]
+        max_keys = contexts.positions[segment] + length
+        block_size = max(1, BLOCK_SCORES[q.device.type] // (heads * max_keys))
+        offset = contexts.starts[segment]
+        for start in range(0, length, block_size):
+            stop = min(start + block_size, length)
             keys = contexts.key_spans(segment, start, stop)
-            visible = contexts.visible(segment, stop, stop - start, sum(span.stop - span.start for span in keys))
-            yield _Block(slice(offset + start, offset + stop), keys, visible)
+            key_count = sum(span.stop - span.start for span in keys)
+            mask = contexts.visible(segment, stop, stop - start, key_count)
+            yield _Block(slice(offset + start, offset + stop), keys, mask)
 
 
-def _by_key_head(rows: Tensor, key_heads: int) -> Tensor:
-    """From (rows, heads, width) to (key heads, heads in a group x rows, width)."""
-    return rows.transpose(0, 1).reshape(key_heads, -1, rows.shape[2])
+def _group_queries(block: _Block, x: Tensor, kv_heads: int) -> Tensor:
+    """Takes the block's queries from (tokens, heads, head_dim), as (kv_heads, group size * queries, head_dim)."""
+    return x[block.queries].transpose(0, 1).reshape(kv_heads, -1, x.shape[2])
 
 
-def _by_row(grouped: Tensor, heads: int) -> Tensor:
+def _ungroup_queries(grouped: Tensor, heads: int) -> Tensor:
+    """Reshapes (kv_heads, group size * queries, head_dim) to (queries, heads, head_dim)."""
     return grouped.reshape(heads, -1, grouped.shape[2]).transpose(0, 1)
 
 
-def _context(block: _Block, rows: Tensor) -> Tensor:
-    return torch.cat([rows[span] for span in block.keys]).transpose(0, 1)
+def _gather_keys(block: _Block, x: Tensor) -> Tensor:
+    """Copies the block's keys or values from (tokens, kv_heads, head_dim), as (kv_heads, keys, head_dim)."""
+    return torch.cat([x[span] for span in block.keys]).transpose(0, 1)
 
 
-def _add_to_context(block: _Block, total: Tensor, gradient: Tensor) -> None:
-    parts = gradient.transpose(0, 1).split([span.stop - span.start for span in block.keys])
+def _scatter_add_keys(block: _Block, total: Tensor, gradient: Tensor) -> None:
+    """Adds the gradient of `_gather_keys`' result to the gradient of the whole tensor."""
+    lengths = [span.stop - span.start for span in block.keys]
+    parts = gradient.transpose(0, 1).split(lengths)
     for span, part in zip(block.keys, parts, strict=True):
         total[span] += part
 
 
 def _scores(queries: Tensor, keys: Tensor, scale: float, softcap: float | None) -> Tensor:
     scores = (queries @ keys.mT).float()
-    return scores.mul_(scale) if softcap is None else scores.mul_(scale / softcap).tanh_().mul_(softcap)
+    if softcap is None:
+        return scores.mul_(scale)
+    return scores.mul_(scale / softcap).tanh_().mul_(softcap)
 
 
-def _softmax(scores: Tensor, visible: Tensor) -> Tensor:
-    return torch.where(visible, scores.view(-1, *visible.shape), -torch.inf).softmax(-1).view_as(scores)
+def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    masked = torch.where(mask, scores.view(-1, *mask.shape), -torch.inf)
+    return masked.softmax(-1).view_as(scores)
 
 
 class _ByBlocks(torch.autograd.Function):
-    """Keeps no scores: backward computes each block's again."""
+    """Saves no scores: backward recomputes each block's.
+
+    The gathered keys and values are left unnamed where they can be, so that each copy is freed after its matmul.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, cap: float | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None
     ) -> Tensor:
-        output = v.new_empty(*q.shape[:2], v.shape[2])
-        for block in () if q.is_meta else _blocks(contexts, q):
-            scores = _scores(_by_key_head(q[block.queries], k.shape[1]), _context(block, k), scale, cap)
-            shares = _softmax(scores, block.visible).to(v.dtype)
-            output[block.queries] = _by_row(shares @ _context(block, v), q.shape[1])
-        ctx.settings = contexts, scale, cap
+        tokens, heads, _ = q.shape
+        kv_heads = k.shape[1]
+        output = v.new_empty(tokens, heads, v.shape[2])
+        if not q.is_meta:
+            for block in _blocks(contexts, q):
+                scores = _scores(_group_queries(block, q, kv_heads), _gather_keys(block, k), scale, softcap)
+                probabilities = _masked_softmax(scores, block.mask).to(v.dtype)
+                output[block.queries] = _ungroup_queries(probabilities @ _gather_keys(block, v), heads)
+        ctx.settings = (contexts, scale, softcap)
         ctx.save_for_backward(q, k, v, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (d_output,) = grads
         q, k, v, output = ctx.saved_tensors
-        contexts, scale, cap = ctx.settings
+        contexts, scale, softcap = ctx.settings
+        heads = q.shape[1]
+        kv_heads = k.shape[1]
         dq = torch.empty_like(q)
-        dk, dv = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (k, v))
+        dk = torch.zeros_like(k, dtype=torch.float32)
+        dv = torch.zeros_like(v, dtype=torch.float32)
         for block in _blocks(contexts, q):
-            queries, y, dy = (_by_key_head(rows[block.queries], k.shape[1]) for rows in (q, output, grads[0]))
-            keys = _context(block, k)
-            scores = _scores(queries, keys, scale, cap)
-            shares = _softmax(scores, block.visible)
-            mean = (dy.float() * y).sum(-1, keepdim=True)
-            d_scores = (dy @ _context(block, v).mT).float().sub_(mean).mul_(shares).mul_(scale)
-            if cap is not None:
-                d_scores.mul_(scores.div_(cap).square_().neg_().add_(1))
+            queries = _group_queries(block, q, kv_heads)
+            y = _group_queries(block, output, kv_heads)
+            dy = _group_queries(block, d_output, kv_heads)
+            keys = _gather_keys(block, k)
+            scores = _scores(queries, keys, scale, softcap)
+            probabilities = _masked_softmax(scores, block.mask)
+
+            # The softmax's backward: p * (dp - sum(p * dp)), where sum(p * dp) equals sum(dy * y).
+            mean_dp = (dy.float() * y).sum(-1, keepdim=True)
+            d_scores = (dy @ _gather_keys(block, v).mT).float()
+            d_scores.sub_(mean_dp).mul_(probabilities).mul_(scale)
+            if softcap is not None:
+                scores.div_(softcap).square_().neg_().add_(1)  # now tanh's derivative
+                d_scores.mul_(scores)
             d_scores = d_scores.to(q.dtype)
-            dq[block.queries] = _by_row(d_scores @ keys, q.shape[1])
-            _add_to_context(block, dk, d_scores.mT @ queries)
-            _add_to_context(block, dv, shares.to(v.dtype).mT @ dy)
+
+            dq[block.queries] = _ungroup_queries(d_scores @ keys, heads)
+            _scatter_add_keys(block, dk, d_scores.mT @ queries)
+            _scatter_add_keys(block, dv, probabilities.to(v.dtype).mT @ dy)
         return dq, dk.to(k.dtype), dv.to(v.dtype), None, None, None
 
 
 def by_blocks(
     q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None
 ) -> Tensor:
-    """PyTorch's products, on a block of queries at a time."""
+    """Computes attention with PyTorch's matmuls, a block of queries at a time. Returns (tokens, heads, head_dim)."""
     return _ByBlocks.apply(q, k, v, contexts, scale, softcap)
 
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float) -> Tensor:
-        output, statistics = heap.empty(*q.shape), q.new_empty(*q.shape[:2], 2)
-        sizes = len(contexts.table), q.shape[1], k.shape[1], q.shape[2], contexts.window or len(q)
-        ctx.layout = contexts.table, *sizes, scale, softcap
-        cpu.call("attention", *ctx.layout, q, k, v, output, statistics)
+        tokens, heads, head_dim = q.shape
+        kv_heads = k.shape[1]
+        window = contexts.window or tokens
+        output = heap.empty(tokens, heads, head_dim)
+        statistics = q.new_empty(tokens, heads, 2)  # of the softmax, for backward
+        ctx.settings = (contexts.table, len(contexts.table), heads, kv_heads, head_dim, window, scale, softcap)
+        cpu.call("attention", *ctx.settings, q, k, v, output, statistics)
         ctx.save_for_backward(q, k, v, output, statistics)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, *_ = saved = ctx.saved_tensors
-        dq, (dk, dv) = heap.empty(*q.shape), heap.empty(2, GRADIENT_PARTS, *k.shape).zero_()
-        cpu.call("attention_backward", *ctx.layout, *saved, grads[0].contiguous(), dq, dk, dv, len(dk), k.numel())
-        return dq, functools.reduce(torch.add, dk), functools.reduce(torch.add, dv), None, None, None
+        (d_output,) = grads
+        q, k, v, output, statistics = ctx.saved_tensors
+        dq = heap.empty(*q.shape)
+        dk_parts, dv_parts = heap.empty(2, GRADIENT_PARTS, *k.shape).zero_()
+        cpu.call(
+            "attention_backward",
+            *ctx.settings,
+            q,
+            k,
+            v,
+            output,
+            statistics,
+            d_output.contiguous(),
+            dq,
+            dk_parts,
+            dv_parts,
+            GRADIENT_PARTS,
+            k.numel(),
+        )
+        # Unlike `sum`, this adds in a fixed order.
+        dk = functools.reduce(torch.add, dk_parts)
+        dv = functools.reduce(torch.add, dv_parts)
+        return dq, dk, dv, None, None, None
 
 
 def on_cpu(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None) -> Tensor:
-    """For tensors that `cpu.serves`, and contexts with no rule."""
-    if (
-        k.shape != v.shape
-        or q.shape[1] % k.shape[1]
-        or {q.shape[::2], k.shape[::2]} != {(contexts.starts[-1], k.shape[2])}
-    ):
+    """Computes attention with our CPU kernel. The tensors must pass `cpu.supports`, and `contexts` have no rule."""
+    tokens, heads, head_dim = q.shape
+    kv_heads = k.shape[1]
+    shapes_match = k.shape == v.shape == (tokens, kv_heads, head_dim) and heads % kv_heads == 0
+    if not shapes_match or tokens != contexts.starts[-1]:
         raise ValueError(f"its queries, keys and values do not fit the pack: {q.shape}, {k.shape}, {v.shape}")
-    tensors = (tensor.contiguous() for tensor in (q, k, v))
-    return _CpuAttention.apply(*tensors, contexts, float(scale), float(softcap or 0))
+    # `cpu.call` picks the C type from the Python type, so the scalars must be floats.
+    scalars = (float(scale), float(softcap or 0))
+    return _CpuAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), contexts, *scalars)

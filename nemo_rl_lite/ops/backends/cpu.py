@@ -1,4 +1,4 @@
-"""Builds kernels/cpu/ for this machine's processor on first use, and calls it. PyTorch serves where that fails."""
+"""Builds kernels/cpu/ for this machine's processor on first use, and calls it. PyTorch is the fallback."""
 
 import ctypes
 import functools
@@ -13,65 +13,93 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nemo_rl_lite.utils.compat.torch_ops import profiler_is_enabled
 from nemo_rl_lite.utils.shipped import KERNELS, cache_folder
 
 SWITCH = "NEMO_RL_LITE_CPU_KERNELS"
+_SOURCES = KERNELS / "cpu"
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 
 
 def build(target: str = "native") -> ctypes.CDLL:
-    """`target` is a processor, by its name in g++."""
-    folder, compiler = KERNELS / "cpu", [os.environ.get("CXX") or "g++", *_FLAGS, f"-march={target}"]
-    # The macros name the compiler and the instruction set, so that nodes of several kinds can share the cache.
+    """Compiles the kernels, unless they are cached, and loads them. `target` is a value for g++'s -march."""
+    compiler = [os.environ.get("CXX") or "g++", *_FLAGS, f"-march={target}"]
     macros = subprocess.run([*compiler, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True).stdout
     if b"__AVX2__" not in macros or b"__FMA__" not in macros:
         raise OSError("this processor lacks AVX2 or FMA")
-    parts = [" ".join(_FLAGS).encode(), *sorted(macros.splitlines()), *map(Path.read_bytes, sorted(folder.iterdir()))]
-    library = cache_folder("kernels") / f"{hashlib.sha256(b''.join(parts)).hexdigest()[:32]}.so"
+    library = cache_folder("kernels") / f"{_cache_key(macros)}.so"
     if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:  # workers may build it side by side
-            made, source = Path(scratch, library.name), "".join(f'#include "{p.name}"\n' for p in folder.glob("*.cpp"))
-            command = [*compiler, f"-I{folder}", "-o", str(made), "-xc++", "-"]
-            subprocess.run(command, input=source.encode(), capture_output=True, check=True)
-            made.replace(library)
+        _compile(compiler, library)
     return ctypes.CDLL(str(library))
+
+
+def _cache_key(macros: bytes) -> str:
+    """Hashes the flags, the compiler's predefined macros and the sources.
+
+    The macros identify the compiler and the instruction set, so that nodes of several kinds can share the cache.
+    """
+    digest = hashlib.sha256(" ".join(_FLAGS).encode())
+    for macro in sorted(macros.splitlines()):
+        digest.update(macro)
+    for path in sorted(_SOURCES.iterdir()):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _compile(compiler: list[str], library: Path) -> None:
+    source = "".join(f'#include "{path.name}"\n' for path in _SOURCES.glob("*.cpp"))
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:  # several workers may build at once
+        output = Path(scratch, library.name)
+        command = [*compiler, f"-I{_SOURCES}", "-o", str(output), "-xc++", "-"]
+        subprocess.run(command, input=source.encode(), capture_output=True, check=True)
+        output.replace(library)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
-    """Or why there is none."""
+    """Returns the loaded kernels, or the reason why there are none."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH}=0"
     try:
         return build()
     except subprocess.CalledProcessError as error:
-        found = re.search("error:.*", error.stderr.decode(errors="replace"))
-        return f"{error.cmd[0]} failed ({found[0] if found else error.returncode})"
+        first_error = re.search("error:.*", error.stderr.decode(errors="replace"))
+        detail = first_error[0] if first_error else error.returncode
+        return f"{error.cmd[0]} failed ({detail})"
     except OSError as error:
         return f"ours cannot be built: {error}"
 
 
 def describe() -> str:
-    return f"PyTorch's, since {reason}" if isinstance(reason := _library(), str) else "built for this processor"
+    """Says which CPU kernels are in use, for the start-up message."""
+    library = _library()
+    if isinstance(library, str):
+        return f"PyTorch's, since {library}"
+    return "built for this processor"
 
 
 def supports(*tensors: Tensor) -> bool:
-    """A traced graph keeps PyTorch's operations, which the compiler can see into."""
-    if torch.compiler.is_compiling() or not all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in tensors):
+    """Returns whether our CPU kernels are available and take these tensors: fp32, and not empty."""
+    if torch.compiler.is_compiling():  # the compiler can fuse only PyTorch's operations
+        return False
+    if not all(tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() for tensor in tensors):
         return False
     return not isinstance(_library(), str)
 
 
+def _c_value(argument: Tensor | int | float) -> ctypes.c_void_p | ctypes.c_float | ctypes.c_long:
+    if isinstance(argument, Tensor):
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, float):
+        return ctypes.c_float(argument)
+    return ctypes.c_long(argument)
+
+
 def call(kernel: str, *arguments: Tensor | int | float) -> None:
-    """Tensors go as bare pointers, so the caller answers for their shapes and layout."""
-    values = [
-        ctypes.c_void_p(a.data_ptr())
-        if isinstance(a, Tensor)
-        else ctypes.c_float(a)
-        if isinstance(a, float)
-        else ctypes.c_long(a)
-        for a in (torch.get_num_threads(), *arguments)
-    ]
-    with torch.profiler.record_function(kernel) if torch.autograd._profiler_enabled() else nullcontext():
-        getattr(_library(), kernel)(*values)
+    """Calls a kernel with torch's thread count. Tensors go as raw pointers: the caller checks shapes and layout."""
+    values = [_c_value(argument) for argument in (torch.get_num_threads(), *arguments)]
+    function = getattr(_library(), kernel)
+    profiler_range = torch.profiler.record_function(kernel) if profiler_is_enabled() else nullcontext()
+    with profiler_range:
+        function(*values)

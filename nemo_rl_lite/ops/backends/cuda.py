@@ -1,12 +1,17 @@
-"""What the launches of our CUDA kernels share."""
+"""Helpers for launching our CUDA kernels."""
 
 import torch
 from torch import Tensor
 
 from nemo_rl_lite.ops.backends import nvrtc
 
-BLOCK, WARP, VEC = 256, 32, 8  # as in kernels/common.cuh
-_MOST_BLOCKS = 4096  # fills any GPU. Each ends in a reduction, so more would only cost time
+# As in kernels/common.cuh.
+BLOCK = 256  # threads
+WARP = 32  # threads
+VEC = 8  # elements that a thread takes at once
+
+_MAX_BLOCKS = 4096  # fills any GPU; each block ends in a reduction, so more would only cost time
+_DTYPES = (torch.float32, torch.bfloat16)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -14,21 +19,24 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def supports(*tensors: Tensor) -> bool:
-    """Whether our kernels take these tensors. A traced graph keeps PyTorch's operations, for the compiler to fuse."""
-    if torch.compiler.is_compiling():
+    """Returns whether our CUDA kernels take these tensors: fp32 or bf16, and not empty."""
+    if torch.compiler.is_compiling():  # the compiler can fuse only PyTorch's operations
         return False
-    return all(t.is_cuda and t.dtype in (torch.float32, torch.bfloat16) and t.numel() for t in tensors)
+    return all(tensor.is_cuda and tensor.dtype in _DTYPES and tensor.numel() for tensor in tensors)
 
 
 def kernel_name(name: str, *dtypes: torch.dtype) -> str:
-    return "_".join([name, *(str(one).removeprefix("torch.") for one in dtypes)])
+    """Returns the name of a kernel's instance for these dtypes, such as "rope_bfloat16_float32"."""
+    suffixes = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    return "_".join([name, *suffixes])
 
 
 def blocks_for(count: int) -> int:
-    """The blocks for a kernel that loops over `count` elements with `for_each_vector`."""
-    return min(ceil_div(count, BLOCK * VEC), _MOST_BLOCKS)
+    """Returns the grid size for a kernel that loops over `count` elements with `for_each_vector`."""
+    return min(ceil_div(count, BLOCK * VEC), _MAX_BLOCKS)
 
 
 def launch(source: str, kernel: str, blocks: int, first: Tensor, *arguments: nvrtc.Argument) -> None:
-    """Launches on the first argument's device. Tensors go as bare pointers, so the caller answers for their layout."""
-    nvrtc.launcher(source, first.device.index)(kernel, blocks, BLOCK, first, *arguments)
+    """Launches a kernel on the device of `first`. Tensors go as raw pointers: the caller checks their layout."""
+    launcher = nvrtc.launcher(source, first.device.index)
+    launcher(kernel, blocks, BLOCK, first, *arguments)

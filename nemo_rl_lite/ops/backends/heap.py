@@ -1,4 +1,4 @@
-"""Memory for a CPU worker. Faulting a fresh page in costs more than most of our kernels' work on it."""
+"""Memory reuse for a CPU worker. A page fault costs more than most of our kernels' work on that page."""
 
 import ctypes
 import math
@@ -9,23 +9,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
-_LINE = 64  # bytes
-_SMALL = 1 << 16  # values, which are not worth the detour
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+_CACHE_LINE_BYTES = 64
+_FLOAT_BYTES = 4
+_MIN_ELEMENTS = 1 << 16  # for fewer, going through numpy costs more than it saves
 
 
 def keep_freed_memory() -> None:
-    """For the rest of this process, unless the user has tuned the allocator."""
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(n.startswith("MALLOC_") for n in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        ctypes.CDLL(None).mallopt(_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    """Makes glibc keep freed memory for the rest of this process, unless the user has tuned the allocator."""
+    has_tunables = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    has_malloc_variables = any(name.startswith("MALLOC_") for name in os.environ)
+    if has_tunables or has_malloc_variables or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def empty(*shape: int) -> Tensor:
-    """An fp32 tensor from plain malloc. torch uses posix_memalign, which cannot refill a hole of the size it left."""
-    if (size := math.prod(shape)) < _SMALL:
+    """Allocates an fp32 tensor with plain malloc, aligned to a cache line.
+
+    torch uses posix_memalign, which cannot reuse a freed block of the same size.
+    """
+    size = math.prod(shape)
+    if size < _MIN_ELEMENTS:
         return torch.empty(shape, dtype=torch.float32)
-    memory = np.empty(size + _LINE // 4, np.float32)
-    start = -memory.ctypes.data % _LINE // 4
+    memory = np.empty(size + _CACHE_LINE_BYTES // _FLOAT_BYTES, np.float32)
+    padding_bytes = -memory.ctypes.data % _CACHE_LINE_BYTES
+    start = padding_bytes // _FLOAT_BYTES
     return torch.from_numpy(memory[start : start + size].reshape(shape))

@@ -13,6 +13,7 @@ Argument = torch.Tensor | ctypes.c_int | ctypes.c_longlong | ctypes.c_float | ct
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """Unpacks a cuda-bindings result: raises if its status is an error, and returns its value if it has one."""
     status, *values = result
     if int(status) != 0:
         raise RuntimeError(f"a CUDA call failed with {status!r}")
@@ -20,13 +21,14 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_cubin(file_name: str, architecture: str, *options: str) -> tuple[bytes, str]:
-    """Returns the binary for an architecture such as "sm_90", and the compiler's log."""
+    """Compiles a source for an architecture such as "sm_90". Returns the binary and the compiler's log."""
     from cuda.bindings import nvrtc
 
     source = (KERNELS / file_name).read_bytes()
     headers = {path.name.encode(): path.read_bytes() for path in KERNELS.glob("*.cuh")}
-    includes = len(headers), list(headers.values()), list(headers)
-    program = _checked(nvrtc.nvrtcCreateProgram(source, file_name.encode(), *includes))
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source, file_name.encode(), len(headers), list(headers.values()), list(headers))
+    )
     try:
         flags = [flag.encode() for flag in ("--std=c++17", f"--gpu-architecture={architecture}", *options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
@@ -41,28 +43,37 @@ def compile_cubin(file_name: str, architecture: str, *options: str) -> tuple[byt
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _c_value(argument: Argument) -> ctypes.c_int | ctypes.c_longlong | ctypes.c_float | ctypes.c_void_p:
+    return ctypes.c_void_p(argument.data_ptr()) if isinstance(argument, torch.Tensor) else argument
+
+
 class Parameters:
-    """Arguments as the driver takes them: `address` is that of an array of pointers, valid while this object lives."""
+    """Packs a kernel's arguments for the driver, as an array of pointers at `address`, valid while this lives."""
 
     def __init__(self, arguments: Sequence[Argument]) -> None:
-        self._values = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, torch.Tensor) else a for a in arguments]
-        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
+        self._values = [_c_value(argument) for argument in arguments]
+        pointer_array = ctypes.c_void_p * len(arguments)
+        self._pointers = pointer_array(*map(ctypes.addressof, self._values))
         self.address = ctypes.addressof(self._pointers)
 
 
 class _Module:
+    """One source's kernels, compiled and loaded on one device."""
+
     def __init__(self, file_name: str, device_index: int) -> None:
         from cuda.bindings import driver
 
-        self._driver, self._device_index = driver, device_index
+        self._driver = driver
+        self._device_index = device_index
         major, minor = torch.cuda.get_device_capability(device_index)
         cubin, _ = compile_cubin(file_name, f"sm_{major}{minor}")
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device_index))))
+        device = _checked(driver.cuDeviceGet(device_index))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
         self._module = self._call(driver.cuModuleLoadData, cubin)
         self._functions: dict[str, Any] = {}
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        # Autograd's threads may have no current context yet.
+        """Calls a driver function in the device's context, since autograd's threads may have no current one yet."""
         _checked(self._driver.cuCtxPushCurrent(self._context))
         try:
             return _checked(function(*arguments))
@@ -75,9 +86,13 @@ class _Module:
     def __call__(self, kernel: str, blocks: int, threads: int, *arguments: Argument) -> None:
         if kernel not in self._functions:
             self._functions[kernel] = self._call(self._driver.cuModuleGetFunction, self._module, kernel.encode())
-        stream, parameters = self._stream(), Parameters(arguments)
-        shape = (blocks, 1, 1, threads, 1, 1)
-        self._call(self._driver.cuLaunchKernel, self._functions[kernel], *shape, 0, stream, parameters.address, 0)
+        function = self._functions[kernel]
+        stream = self._stream()
+        parameters = Parameters(arguments)
+        grid = (blocks, 1, 1)
+        block = (threads, 1, 1)
+        shared_bytes = 0
+        self._call(self._driver.cuLaunchKernel, function, *grid, *block, shared_bytes, stream, parameters.address, 0)
 
     def memset(self, buffer: torch.Tensor) -> None:
         """Zeroes a contiguous buffer of whole 32-bit words."""
@@ -87,5 +102,5 @@ class _Module:
 
 @functools.cache
 def launcher(file_name: str, device_index: int) -> _Module:
-    """A function (kernel, blocks, threads, *arguments) over the file's kernels, compiled on first use."""
+    """Compiles a source on first use. Returns a function (kernel, blocks, threads, *arguments) that launches it."""
     return _Module(file_name, device_index)
