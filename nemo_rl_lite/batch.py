@@ -72,7 +72,7 @@ class Pack:
     position_ids: Tensor
     segments: tuple[Segment, ...]
     # Row rows[i] predicts targets[i]. They run sequence by sequence, with scored_lengths[s] entries for sequence s.
-    rows: Tensor  # stays on the host, which shares them out among ranks
+    predictors: Tensor  # stays on the host, which shares them out among ranks
     targets: Tensor
     scored_lengths: tuple[int, ...]
     values: dict[str, Tensor]  # the groups' values, one for each target
@@ -133,7 +133,7 @@ def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
         input_ids=torch.tensor(ids),
         position_ids=torch.tensor(positions),
         segments=tuple(segments),
-        rows=torch.tensor(list(compress(rows, scored))),
+        predictors=torch.tensor(list(compress(rows, scored))),
         targets=torch.tensor(list(compress(targets, scored))),
         scored_lengths=tuple(length for group in groups for length in group.scored_lengths),
         values={

@@ -20,7 +20,7 @@ def contexts(pack):
         wholes.append(before + piece)
         seen += [before + piece[: row + 1] for row in range(segment.length)]
     assert pack.position_ids.tolist() == [len(context) - 1 for context in seen]
-    return [[*seen[row], target] for row, target in zip(pack.rows.tolist(), pack.targets.tolist(), strict=True)]
+    return [[*seen[row], target] for row, target in zip(pack.predictors.tolist(), pack.targets.tolist(), strict=True)]
 
 
 def expected_contexts(groups):

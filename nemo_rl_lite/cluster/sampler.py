@@ -14,8 +14,8 @@ from nemo_rl_lite.generation.engine import Completion, Engine, EngineConfig, Req
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.generation.vllm.engine import VllmEngine
+from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.pretrained import absolute_name
-from nemo_rl_lite.model.transforms.shard import DTYPES
 from nemo_rl_lite.ops.linear import emulates_bf16
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.errors import InputError

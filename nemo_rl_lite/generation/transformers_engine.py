@@ -12,7 +12,7 @@ from nemo_rl_lite.generation.decoding import group_queries, grow_in_place
 from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.model.pretrained import fastest_stock_attention, load_model, quiet_transformers
-from nemo_rl_lite.model.transforms.patch import patch_linears
+from nemo_rl_lite.model.transforms.linears import patch_linears
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.utils.errors import InputError, RunError, summarize

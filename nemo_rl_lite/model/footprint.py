@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 
 from nemo_rl_lite.config.schema import PolicyConfig, Reference
+from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.sizes import ModelSizes
-from nemo_rl_lite.model.transforms.shard import DTYPES, needs_fsdp
 from nemo_rl_lite.ops.logprobs import GPU_CHUNK_ELEMENTS
+from nemo_rl_lite.parallel.fsdp import needs_fsdp
 
 # The share of a GPU that optional things may fill. The rest is for fragmentation, NCCL and this estimate's error.
 FILLED_SHARE = 0.8

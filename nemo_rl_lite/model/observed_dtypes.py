@@ -18,11 +18,11 @@ Observed = dict[str, dict[str, torch.dtype]]  # for "layers" and "embeddings", t
 ROLES = "weights", "products", "gradients", "reduction", "optimizer"
 
 
-def observe_dtypes(scorer: LogprobModel, optimizer: CompensatedAdamW, device: torch.device) -> Observed:
+def observe_dtypes(lm: LogprobModel, optimizer: CompensatedAdamW, device: torch.device) -> Observed:
     """Every rank must call this. It leaves no gradient and no hook."""
     seen: dict[tuple[str, str], set[torch.dtype]] = defaultdict(set)
-    in_layers = set(scorer.model.modules()) - set(scorer.outside_layers)
-    groups = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+    in_layers = set(lm.model.modules()) - set(lm.outside_layers)
+    groups = [module for module in lm.modules() if isinstance(module, FSDPModule)]
 
     def note_operands(module: Any, inputs: tuple[Tensor, ...], output: object) -> None:
         # A subclass may return more than its product, as some experts' routers do.
@@ -36,16 +36,16 @@ def observe_dtypes(scorer: LogprobModel, optimizer: CompensatedAdamW, device: to
 
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         for group in groups:
-            group.set_all_reduce_hook(functools.partial(note_reduction, "embeddings" if group is scorer else "layers"))
+            group.set_all_reduce_hook(functools.partial(note_reduction, "embeddings" if group is lm else "layers"))
             hooks.callback(group.set_all_reduce_hook, None)  # type: ignore[arg-type]
         for module in in_layers:
             if isinstance(module, nn.Linear | Conv1D):
                 hooks.enter_context(module.register_forward_hook(note_operands))
-        head = scorer.model.get_output_embeddings()  # it multiplies in its input's dtype
+        head = lm.model.get_output_embeddings()  # it multiplies in its input's dtype
         hooks.enter_context(head.register_forward_pre_hook(lambda _, x: seen["embeddings", "products"].add(x[0].dtype)))
-        scorer(build_pack([Group([3, 4], [[5, 6]])], scorer.shares_prompts).to(device)).logprobs.sum().backward()
+        lm(build_pack([Group([3, 4], [[5, 6]])], lm.shares_prompts).to(device)).logprobs.sum().backward()
 
-    for module in scorer.modules():
+    for module in lm.modules():
         part = "layers" if module in in_layers else "embeddings"
         for parameter in module.parameters(recurse=False):
             seen[part, "weights"].add(parameter.dtype)

@@ -16,7 +16,7 @@ from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import fastest_stock_attention
 from nemo_rl_lite.model.transforms import attention
-from nemo_rl_lite.model.transforms.patch import patch_norms
+from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.utils.errors import InputError, summarize
 
@@ -44,16 +44,16 @@ class Probe:
         self.spread = logits.std().item()
 
     @torch.enable_grad()
-    def check(self, scorer: LogprobModel) -> None:
+    def check(self, lm: LogprobModel) -> None:
         embedded: list[tuple[Tensor, Tensor]] = []
 
         def watch(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
             embedded.append((inputs[0], output))
             return output.clone()
 
-        pack = build_pack(self.groups, scorer.shares_prompts)
-        with scorer.model.get_input_embeddings().register_forward_hook(watch):
-            logprobs = scorer(pack).logprobs
+        pack = build_pack(self.groups, lm.shares_prompts)
+        with lm.model.get_input_embeddings().register_forward_hook(watch):
+            logprobs = lm(pack).logprobs
 
         # A gradient shows the faintest leak exactly, where a tolerance would let it pass.
         prompt, reply = self.groups[-1].prompt, self.groups[-1].continuations[-1]
@@ -62,29 +62,29 @@ class Probe:
             if not set(ids[gradient.ne(0).any(-1)].tolist()) <= {*prompt, reply[0]}:
                 raise ValueError(
                     "its layers carry state from one sequence into the next"
-                    if scorer.shares_prompts
+                    if lm.shares_prompts
                     else "a token's logprob depends on later tokens, so it is not causal"
                 )
         with torch.no_grad():  # a model that keeps its last activations could not be copied with a graph behind them
-            error = (scorer(pack).logprobs - self.expected).abs().max().item()
+            error = (lm(pack).logprobs - self.expected).abs().max().item()
         if not error <= TOLERANCE * self.spread + 1e-5:
             raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")
 
     @torch.no_grad()
-    def check_split(self, scorer: LogprobModel, device: torch.device) -> None:
+    def check_split(self, lm: LogprobModel, device: torch.device) -> None:
         """For a model whose layers or rows are split over ranks. Every rank must call this."""
         try:
             # A pack for each group, so that a sequence is longer than one rank's share of the rows.
-            packs = [build_pack([group], scorer.shares_prompts).to(device) for group in self.groups]
-            logprobs = torch.cat([scorer(pack).logprobs for pack in packs])
+            packs = [build_pack([group], lm.shares_prompts).to(device) for group in self.groups]
+            logprobs = torch.cat([lm(pack).logprobs for pack in packs])
             error = (logprobs.cpu() - self.expected).abs().mean().item()
-            if not error <= (TOLERANCE if scorer.compute == torch.float32 else BF16_TOLERANCE) * self.spread + 1e-5:
+            if not error <= (TOLERANCE if lm.compute == torch.float32 else BF16_TOLERANCE) * self.spread + 1e-5:
                 raise ValueError(f"its logprobs differ from the stock forward's by {error:.2g}")
         except (dist.DistError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(
-                f"{type(scorer.model).__name__} cannot run as {scorer.layout}: {summarize(error)}. "
+                f"{type(lm.model).__name__} cannot run as {lm.dims}: {summarize(error)}. "
                 "Set policy.dtensor_cfg.tensor_parallel_size and context_parallel_size to 1"
             ) from error
 
@@ -131,16 +131,16 @@ def _share_prompts(model: PreTrainedModel, transform: LogitTransform, probe: Pro
     model.set_attn_implementation(attention.IMPLEMENTATION)
     if model.config._attn_implementation != attention.IMPLEMENTATION:
         raise ValueError("it does not use transformers' attention interface")
-    scorer = LogprobModel(model, transform, shares_prompts=True)
-    probe.check(scorer)
-    return scorer
+    lm = LogprobModel(model, transform, shares_prompts=True)
+    probe.check(lm)
+    return lm
 
 
 def _keep_apart(model: PreTrainedModel, transform: LogitTransform, probe: Probe) -> LogprobModel:
     model.set_attn_implementation(fastest_stock_attention(model))
-    scorer = LogprobModel(model, transform, shares_prompts=False)
-    probe.check(scorer)
-    return scorer
+    lm = LogprobModel(model, transform, shares_prompts=False)
+    probe.check(lm)
+    return lm
 
 
 def build_logprob_model(model: PreTrainedModel, max_length: int) -> tuple[LogprobModel, list[str], Probe]:
@@ -153,11 +153,11 @@ def build_logprob_model(model: PreTrainedModel, max_length: int) -> tuple[Logpro
             raise ValueError("its forward pass changes its weights")
         norms = patch_norms(model)
         try:
-            scorer, layout = _share_prompts(model, transform, probe, max_length), "packs with each prompt stored once"
+            lm, layout = _share_prompts(model, transform, probe, max_length), "packs with each prompt stored once"
         except Exception as error:
-            scorer = _keep_apart(model, transform, probe)
+            lm = _keep_apart(model, transform, probe)
             reason = "it works on the attention mask itself" if "PackMask" in str(error) else summarize(error)
             layout = f"one sequence at a time, since this model cannot share a pack: {reason}"
     except Exception as error:
         raise InputError(f"{type(model).__name__} is not supported: {summarize(error)}") from error
-    return scorer, [f"Norms: {norms}", f"Layout: {layout}"], probe
+    return lm, [f"Norms: {norms}", f"Layout: {layout}"], probe

@@ -12,14 +12,15 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.config.schema import PolicyConfig
-from nemo_rl_lite.model.loading import add_adapters
+from nemo_rl_lite.model.dtypes import DTYPES
+from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.model.transforms.fp8 import fp8_linears
 from nemo_rl_lite.model.transforms.fuse import fuse_blocks
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
-from nemo_rl_lite.model.transforms.patch import patch_norms
-from nemo_rl_lite.model.transforms.shard import DTYPES, find_layers
+from nemo_rl_lite.model.transforms.lora import add_adapters
+from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.utils.errors import InputError, summarize
 
@@ -77,20 +78,20 @@ def _share_of_layers(model_config: PreTrainedConfig, ranks: int) -> PreTrainedCo
 
 def _trace(config: PolicyConfig, model_config: PreTrainedConfig) -> list[float]:
     """Adds up, for each layer, the tensors that autograd saves."""
-    scorer = meta_model(_share_of_layers(model_config, config.dtensor_cfg.tensor_parallel_size))
-    keep_gpu_kernels_to_gpus(scorer)
-    patch_norms(scorer)
-    scorer.model.set_attn_implementation(attention.IMPLEMENTATION)
-    add_adapters(scorer, config, 0, _META)
-    fuse_blocks(scorer)
-    for weight in scorer.parameters():
+    lm = meta_model(_share_of_layers(model_config, config.dtensor_cfg.tensor_parallel_size))
+    keep_gpu_kernels_to_gpus(lm)
+    patch_norms(lm)
+    lm.model.set_attn_implementation(attention.IMPLEMENTATION)
+    add_adapters(lm, config, 0, _META)
+    fuse_blocks(lm)
+    for weight in lm.parameters():
         weight.data = weight.data.to(DTYPES[config.precision].compute)
 
-    layers = find_layers(scorer)
-    casting = {scorer.model.get_submodule(name) for name in fp8_linears(scorer)} if config.fp8_cfg.enabled else set()
+    layers = find_layers(lm)
+    casting = {lm.model.get_submodule(name) for name in fp8_linears(lm)} if config.fp8_cfg.enabled else set()
     kept = dict.fromkeys(layers, 0)
     inside: list[nn.Module] = []  # the layer that is running, and perhaps an FP8 linear in it
-    seen = {(weight.untyped_storage(), is_cast) for weight in scorer.parameters() for is_cast in (False, True)}
+    seen = {(weight.untyped_storage(), is_cast) for weight in lm.parameters() for is_cast in (False, True)}
 
     def count(tensor: Tensor) -> None:
         is_cast = bool(inside) and inside[-1] in casting
@@ -109,7 +110,7 @@ def _trace(config: PolicyConfig, model_config: PreTrainedConfig) -> list[float]:
         context.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)))
         context.enter_context(attention.attending_within((Segment(_TRACED_TOKENS, None),)))
         ids = torch.arange(_TRACED_TOKENS, device=_META)
-        scorer.head_input(ids, position_ids=ids[None])
+        lm.head_input(ids, position_ids=ids[None])
     return [size / _TRACED_TOKENS for size in kept.values()]
 
 
@@ -124,26 +125,26 @@ def _key_width(model_config: PreTrainedConfig, hidden: int) -> int:
 
 
 def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> ModelSizes:
-    scorer = meta_model(model_config)
-    add_adapters(scorer, config, 0, _META)
-    layers = find_layers(scorer)
+    lm = meta_model(model_config)
+    add_adapters(lm, config, 0, _META)
+    layers = find_layers(lm)
     in_layers = {weight for layer in layers for weight in layer.parameters()}
-    in_root = set(scorer.parameters()) - in_layers
-    head = scorer.model.get_output_embeddings() or scorer.model.get_input_embeddings()
+    in_root = set(lm.parameters()) - in_layers
+    head = lm.model.get_output_embeddings() or lm.model.get_input_embeddings()
     vocabulary, hidden = head.weight.shape
     try:
         token_bytes, failure = _trace(config, model_config), None
     except Exception as error:  # a forward pass that reads its tensors' values can fail in any way there
         token_bytes = [_GUESSED_WIDTHS * hidden * DTYPES[config.precision].compute.itemsize] * len(layers)
         failure = summarize(error)
-    in_fp8 = fp8_linears(scorer) if config.fp8_cfg.enabled else []
+    in_fp8 = fp8_linears(lm) if config.fp8_cfg.enabled else []
     return ModelSizes(
         layer_weights=[_count(layer.parameters()) for layer in layers],
         root_weights=_count(in_root),
         head_weights=head.weight.numel(),
         trained_in_layers=_count(weight for weight in in_layers if weight.requires_grad),
         trained_in_root=_count(weight for weight in in_root if weight.requires_grad),
-        fp8_weights=_count(scorer.model.get_submodule(name).weight for name in in_fp8),
+        fp8_weights=_count(lm.model.get_submodule(name).weight for name in in_fp8),
         vocabulary=vocabulary,
         hidden=hidden,
         cached_values=2 * len(layers) * _key_width(model_config, hidden),

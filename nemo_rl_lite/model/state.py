@@ -9,7 +9,8 @@ from torch import nn
 
 from nemo_rl_lite.checkpoint.tensors import Part, Reader, write_parts
 from nemo_rl_lite.model.optimizer import CompensatedAdamW
-from nemo_rl_lite.parallel.dtensor import is_first_copy, region
+from nemo_rl_lite.parallel.dtensor import is_first_copy
+from nemo_rl_lite.utils.compat.torch import shard_region
 
 _SHARDED = ("weight", "mean", "mean_square")
 
@@ -24,7 +25,7 @@ def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[s
     """Copies in host memory, which training cannot change while they are written."""
     parts: dict[str, Part] = {}
     for name, parameter in _trained(model):
-        state, offset = optimizer.saved_state(parameter), tuple(span.start for span in region(parameter))
+        state, offset = optimizer.saved_state(parameter), tuple(span.start for span in shard_region(parameter))
         if is_first_copy(parameter) and state["weight"].numel():
             parts |= {f"{kind}/{name}": Part(state[kind].to("cpu", copy=True), offset) for kind in _SHARDED}
         if rank == 0:
@@ -35,7 +36,7 @@ def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[s
 @torch.no_grad()
 def restore(model: nn.Module, optimizer: CompensatedAdamW, reader: Reader) -> None:
     for name, parameter in _trained(model):
-        state = {kind: reader.read(f"{kind}/{name}", region(parameter)) for kind in _SHARDED}
+        state = {kind: reader.read(f"{kind}/{name}", shard_region(parameter)) for kind in _SHARDED}
         optimizer.load_state(parameter, state | {"step": reader.read(f"step/{name}")[0]})
 
 

@@ -1,42 +1,57 @@
-"""How the ranks of one replica share a pack: its rows by context parallelism, and the head's work among all of them."""
+"""Splits a pack over a replica's ranks: its tokens by context parallelism, and the head's work among all of them."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nemo_rl_lite.batch import Pack, Segment, to_device
-from nemo_rl_lite.ops.logprobs import TokenLogprobs
-from nemo_rl_lite.parallel.dims import ParallelDims, all_reduce_sum
+from nemo_rl_lite.parallel.collectives import all_reduce_sum
+from nemo_rl_lite.parallel.dims import ParallelDims
 
 
 @dataclass(frozen=True)
 class PackShard:
     input_ids: Tensor
     position_ids: Tensor
-    segments: tuple[Segment, ...]  # of the whole pack, since attention sees all of its rows
-    rows: Tensor  # counted within this share
+    segments: tuple[Segment, ...]  # of the whole pack, since attention sees all of its tokens
+    predictors: Tensor  # indices into this shard
     targets: Tensor
-    places: Tensor  # of those targets among the pack's
+    target_indices: Tensor  # into the pack's targets
 
     @classmethod
-    def of(cls, pack: Pack, layout: ParallelDims) -> "PackShard":
-        # Filler repeats the first row, which attends only to itself, so it brings no new value to an FP8 amax.
-        filler = -len(pack.input_ids) % layout.cp.size()
-        ids, positions = (
-            torch.cat([whole, whole[:1].expand(filler)]).chunk(layout.cp.size())[layout.cp.get_local_rank()]
-            for whole in (pack.input_ids, pack.position_ids)
-        )
-        rows = pack.rows - len(ids) * layout.cp.get_local_rank()
-        held = ((rows >= 0) & (rows < len(ids))).nonzero()[:, 0]
-        places = held.tensor_split(layout.tp.size())[layout.tp.get_local_rank()]
-        segments = pack.segments + (Segment(1, None),) * filler
-        on_device = to_device(places, ids.device)
-        return cls(ids, positions, segments, rows[places], pack.targets[on_device], on_device)
+    def of(cls, pack: Pack, dims: ParallelDims) -> "PackShard":
+        """Returns this rank's shard."""
+        cp_rank = dims.cp.get_local_rank()
+        padding = -len(pack.input_ids) % dims.cp.size()
 
-    def gather(self, scores: TokenLogprobs, pack: Pack, layout: ParallelDims) -> TokenLogprobs:
-        """The whole pack's scores, on every rank. Each is one rank's value plus zeros, so no bit changes."""
-        own = torch.stack([scores.logprobs, scores.filtered, scores.missed.float()])
-        spread = own.new_zeros(len(own), len(pack.targets)).index_copy(1, self.places, own)
-        logprobs, filtered, missed = all_reduce_sum(spread, layout.model_parallel, whole_gradient=True)
-        return TokenLogprobs(logprobs.clone(), filtered.clone(), missed > 0)  # FSDP warns of views
+        def own_chunk(whole: Tensor) -> Tensor:
+            # Padding repeats the first token, which attends only to itself, so it brings no new value to an FP8 amax.
+            padded = torch.cat([whole, whole[:1].expand(padding)])
+            return padded.chunk(dims.cp.size())[cp_rank]
+
+        ids = own_chunk(pack.input_ids)
+        predictors = pack.predictors - len(ids) * cp_rank
+        held = ((predictors >= 0) & (predictors < len(ids))).nonzero()[:, 0]
+        own = held.tensor_split(dims.tp.size())[dims.tp.get_local_rank()]
+        target_indices = to_device(own, ids.device)
+        segments = pack.segments + (Segment(1, None),) * padding
+        positions = own_chunk(pack.position_ids)
+        return cls(ids, positions, segments, predictors[own], pack.targets[target_indices], target_indices)
+
+    def gather(self, output: Any, pack: Pack, dims: ParallelDims) -> Any:
+        """Gives every rank a head's output for the whole pack, in one all-reduce.
+
+        Each value is one rank's plus zeros, so no bit changes. fp32 holds flags and token ids exactly.
+        """
+        widths = [math.prod(field.shape[1:]) for field in output]
+        own = torch.cat([field.float().reshape(-1, width) for field, width in zip(output, widths, strict=True)], 1)
+        spread = own.new_zeros(len(pack.targets), sum(widths)).index_copy(0, self.target_indices, own)
+        whole = all_reduce_sum(spread, dims.model_parallel, whole_gradient=True)
+        fields = []
+        for field, columns in zip(output, whole.split(widths, 1), strict=True):
+            shaped = columns.reshape(-1, *field.shape[1:])
+            fields.append(shaped.to(field.dtype, copy=True))  # FSDP warns of outputs that are views
+        return type(output)(*fields)

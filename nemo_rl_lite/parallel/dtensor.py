@@ -1,4 +1,4 @@
-"""A rank's own part of a sharded weight."""
+"""Access to a rank's own shard of a DTensor weight."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,35 +8,35 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
+from nemo_rl_lite.utils.compat.torch import parameter_table
+
 
 def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard, or a plain tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_weight(weight: DTensor) -> Tensor:
-    """To compute with. It requires a gradient in either grad mode, since torch picks a product's kernel by that."""
+    """Returns the shard to compute with. It requires a gradient in either grad mode, which picks a matmul's kernel."""
+    grad_placements = [Partial() if placement.is_replicate() else placement for placement in weight.placements]
     with torch.enable_grad():
-        return weight.to_local(grad_placements=[Partial() if p.is_replicate() else p for p in weight.placements])
-
-
-def region(tensor: Any) -> tuple[slice, ...]:
-    """Where this rank's part lies in the whole."""
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+        return weight.to_local(grad_placements=grad_placements)
 
 
 def is_first_copy(tensor: Tensor) -> bool:
-    """Of a part that several tensor-parallel ranks hold, just one is counted and saved."""
-    placements = tensor.placements if isinstance(tensor, DTensor) else ()
-    return not any(p.is_replicate() and tensor.device_mesh.get_local_rank(axis) for axis, p in enumerate(placements))  # type: ignore[attr-defined]
+    """Tells whether this rank is the one that counts and saves a shard that several ranks hold."""
+    if not isinstance(tensor, DTensor):
+        return True
+    replicated_axes = [axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate()]
+    return all(tensor.device_mesh.get_local_rank(axis) == 0 for axis in replicated_axes)
 
 
 @contextmanager
 def weights_seen_as(convert: Callable[[Any], Tensor], modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For a while, the modules compute with `convert(weight)` in place of each of their own weights."""
+    """Makes the modules compute with `convert(weight)` in place of each of their own weights."""
     with ExitStack() as undo:
         for module in modules:
-            weights: dict[str, Any] = module._parameters
+            weights = parameter_table(module)
             undo.callback(weights.update, dict(weights))
             weights.update({name: convert(weight) for name, weight in weights.items() if weight is not None})
         yield

@@ -1,10 +1,9 @@
-"""Tensor parallelism by the model's own plan. A layer's weights are DTensors, and it computes with their local parts.
+"""Tensor parallelism. A layer's weights are DTensors, but it computes with their local shards.
 
 So every operator, ours and the model's, sees plain tensors.
 """
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,77 +11,89 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from nemo_rl_lite.model.transforms.patch import is_plain_linear
-from nemo_rl_lite.parallel.dims import all_reduce_sum, all_to_all
+from nemo_rl_lite.parallel.collectives import all_reduce_sum, all_to_all
 from nemo_rl_lite.parallel.dtensor import local_weight, weights_seen_as
 from nemo_rl_lite.utils.errors import InputError
 
-_SPLIT_DIMENSION = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
-_WHOLE = ("replicated_with_grad_allreduce", "mla_kv_a_proj")  # as is whatever a plan does not name
+_OUTPUTS = 0
+_INPUTS = 1
+# The styles of transformers' plans that we implement, with the dimension of the weight that each splits.
+SPLIT_DIMENSION = {
+    "colwise": _OUTPUTS,
+    "colwise_gather_output": _OUTPUTS,
+    "rowwise": _INPUTS,
+    "rowwise_split_input": _INPUTS,
+}
+Plan = dict[nn.Module, str]  # each linear's style
 
 
-def _base(module: nn.Module) -> Any:
-    return getattr(module, "base_layer", module)  # under LoRA's wrapper
+def base_linear(module: Any) -> Any:
+    """Returns the linear under a LoRA wrapper, or the module itself."""
+    return getattr(module, "base_layer", module)
 
 
-def read_plan(model: Any, layers: list[nn.Module]) -> tuple[dict[nn.Module, str], list[str]]:
-    """Each linear's style, and the blocks that stay whole because the plan has another style for some part of them."""
-    inside = {module for layer in layers for module in layer.modules()}
-    styles: dict[str, str] = {}
-    whole: set[str] = set()
-    for name, part in (*model.named_modules(), *model.named_parameters()):
-        style, block = model.tp_plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)), name.rpartition(".")[0]
-        if style is None or style in _WHOLE or model.get_submodule(block) not in inside:
-            continue
-        if style in _SPLIT_DIMENSION and isinstance(_base(part), nn.Linear) and is_plain_linear(_base(part)):
-            styles[name] = style
-        else:
-            whole.add(block)
-    plan = {model.get_submodule(name): s for name, s in styles.items() if name.rpartition(".")[0] not in whole}
-    return plan, sorted({re.sub(r".*\.\d+\.", "", block) for block in whole})
-
-
-def _split_linear(module: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter, int]:
-    """Adds the style's collectives, and returns the dimension along which each of the module's weights is split."""
-    base, dimension, size, rank = _base(module), _SPLIT_DIMENSION[style], mesh.size(), mesh.get_local_rank()
-    if (width := base.weight.shape[dimension]) % size:
-        fitting = ", ".join(str(smaller) for smaller in range(1, size) if not width % smaller and not size % smaller)
+def _check_divides(features: int, size: int) -> None:
+    if features % size:
+        fitting = [str(smaller) for smaller in range(1, size) if not features % smaller and not size % smaller]
         raise InputError(
-            f"policy.dtensor_cfg.tensor_parallel_size={size} does not divide {width} features; {fitting} would"
+            f"policy.dtensor_cfg.tensor_parallel_size={size} does not divide {features} features; "
+            f"{', '.join(fitting)} would"
         )
+
+
+def _add_collectives(module: nn.Module, style: str, mesh: DeviceMesh) -> None:
+    size = mesh.size()
+    rank = mesh.get_local_rank()
     if style == "rowwise_split_input":
         module.register_forward_pre_hook(lambda _, inputs: inputs[0].chunk(size, -1)[rank])
     if style == "colwise_gather_output":
         module.register_forward_hook(lambda _, __, y: all_to_all(y.expand(size, *y.shape), mesh, 0, -1)[0])
-    if dimension == 1:
+    if SPLIT_DIMENSION[style] == _INPUTS:
         module.register_forward_hook(lambda _, __, y: all_reduce_sum(y, mesh))
-    adapter = getattr(module, "lora_A" if dimension else "lora_B", nn.Identity())
-    own = [base.weight] if dimension else base.parameters()
-    return dict.fromkeys((*own, *adapter.parameters()), dimension)
 
 
-def split_layers(model: nn.Module, layers: list[nn.Module], mesh: DeviceMesh) -> set[nn.Module]:
-    """Returns the linears whose outputs are added up over the ranks and that have a bias."""
-    plan, _ = read_plan(model, layers)
-    split = {w: d for module, style in plan.items() for w, d in _split_linear(module, style, mesh).items()}
-    for module in (module for layer in layers for module in layer.modules()):
+def _split_weights(module: nn.Module, dimension: int) -> list[nn.Parameter]:
+    """Lists a linear's weights that have that dimension, those of a LoRA adapter included."""
+    base = base_linear(module)
+    own = [base.weight] if dimension == _INPUTS else list(base.parameters())
+    adapter = getattr(module, "lora_A" if dimension == _INPUTS else "lora_B", nn.Identity())
+    return [*own, *adapter.parameters()]
+
+
+def split_layers(layers: list[nn.Module], plan: Plan, mesh: DeviceMesh) -> set[nn.Module]:
+    """Shards the plan's linears, and replicates all else. Returns the row-wise linears that have a bias."""
+    dimensions: dict[nn.Parameter, int] = {}
+    rowwise_with_bias = set()
+    for linear, style in plan.items():
+        base = base_linear(linear)
+        dimension = SPLIT_DIMENSION[style]
+        _check_divides(base.weight.shape[dimension], mesh.size())
+        _add_collectives(linear, style, mesh)
+        dimensions |= dict.fromkeys(_split_weights(linear, dimension), dimension)
+        if dimension == _INPUTS and base.bias is not None:
+            rowwise_with_bias.add(base)
+
+    for module in [module for layer in layers for module in layer.modules()]:
         for name, weight in list(module.named_parameters(recurse=False)):
-            placement = Shard(split[weight]) if weight in split else Replicate()
-            spread = distribute_tensor(weight.detach(), mesh, [placement], src_data_rank=None)
-            module.register_parameter(name, nn.Parameter(spread, weight.requires_grad))
-    return {_base(m) for m, style in plan.items() if _SPLIT_DIMENSION[style] and _base(m).bias is not None}
+            placement = Shard(dimensions[weight]) if weight in dimensions else Replicate()
+            distributed = distribute_tensor(weight.detach(), mesh, [placement], src_data_rank=None)
+            module.register_parameter(name, nn.Parameter(distributed, weight.requires_grad))
+    return rowwise_with_bias
 
 
-def on_local_parts(layer: nn.Module, summed: set[nn.Module], mesh: DeviceMesh) -> Callable[..., Any]:
-    """The layer's present forward, with this rank's parts as its weights."""
-    forward, modules, rank = layer.forward, list(layer.modules()), mesh.get_local_rank()
+def on_local_shards(layer: nn.Module, rowwise_with_bias: set[nn.Module], mesh: DeviceMesh) -> Callable[..., Any]:
+    """Wraps the layer's forward, so that it computes with this rank's shards."""
+    forward = layer.forward
+    modules = list(layer.modules())
+    biased = rowwise_with_bias.intersection(modules)
+    is_first_rank = mesh.get_local_rank() == 0
 
-    def bias_once(weight: Tensor) -> Tensor:
-        return weight * (rank == 0) if weight.dim() == 1 else weight
+    def bias_on_first_rank(weight: Tensor) -> Tensor:  # or the all-reduce would add it once for each rank
+        return weight * is_first_rank if weight.dim() == 1 else weight
 
     @functools.wraps(forward)
     def local_forward(*arguments: Any, **options: Any) -> Any:
-        with weights_seen_as(local_weight, modules), weights_seen_as(bias_once, summed.intersection(modules)):
+        with weights_seen_as(local_weight, modules), weights_seen_as(bias_on_first_rank, biased):
             return forward(*arguments, **options)
 
     return local_forward

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.generation.transformers_engine import CACHE_TOKENS
+from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.footprint import Footprint
 from nemo_rl_lite.model.sizes import ModelSizes
-from nemo_rl_lite.model.transforms.shard import DTYPES
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's contexts, NCCL and fragmentation

@@ -11,8 +11,8 @@ import torch
 from torch.profiler import _ExperimentalConfig, profile, record_function
 
 from nemo_rl_lite.batch import Pack
+from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
-from nemo_rl_lite.model.transforms.shard import find_layers
 from nemo_rl_lite.ops.attention.contexts import Contexts
 from nemo_rl_lite.ops.linear import emulates_bf16, matmul
 from nemo_rl_lite.utils.errors import RunError, summarize
@@ -48,16 +48,16 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> f
 
 
 class Meter:
-    def __init__(self, scorer: LogprobModel, device: torch.device) -> None:
+    def __init__(self, lm: LogprobModel, device: torch.device) -> None:
         self._device = device
         # A GPU is measured against its tensor cores, or a float32 run that leaves them idle would look busy.
-        self.rate = matmul_rate(device, torch.float16 if device.type == "cuda" else scorer.compute)
-        settings, layers = scorer.model.config.get_text_config().to_dict(), find_layers(scorer)
+        self.rate = matmul_rate(device, torch.float16 if device.type == "cuda" else lm.compute)
+        settings, layers = lm.model.config.get_text_config().to_dict(), find_layers(lm)
         sizes = {name: value for name, value in settings.items() if isinstance(value, int)}  # some differ by layer
         active = sizes.get("num_experts_per_tok")
         matrices = [weight for layer in layers for weight in layer.parameters() if weight.dim() > 1]
         share = {w: active / len(w) if w.dim() == 3 and active else 1 for w in matrices}  # of experts
-        head = scorer.model.get_output_embeddings().weight
+        head = lm.model.get_output_embeddings().weight
         # Forward, and with a backward pass, which takes one more product for the input and one for a trained weight.
         self._per_row = [
             sum(2 * w.numel() * share[w] * (1 + b * (1 + w.requires_grad)) for w in matrices) for b in (0, 1)
@@ -65,7 +65,7 @@ class Meter:
         self._per_target = [2 * head.numel() * (1 + b * (1 + head.requires_grad)) for b in (0, 1)]
         width = sizes.get("num_attention_heads", 0) * sizes.get("head_dim", 0) or head.shape[1]
         self._per_key = [4 * width * len(layers) * (1 + 2 * b) for b in (0, 1)]
-        self._ranks = scorer.layout.model_parallel.size() if scorer.layout else 1
+        self._ranks = lm.dims.model_parallel.size() if lm.dims else 1
         self.begin(trace=None)
 
     def begin(self, trace: Path | None) -> None:

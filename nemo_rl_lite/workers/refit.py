@@ -10,9 +10,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from nemo_rl_lite.batch import Pack
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.model.export import full_weight, stock_names
-from nemo_rl_lite.model.transforms.shard import move
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.parallel.fsdp import move
 from nemo_rl_lite.workers.trainer import PolicyWorker
 
 
@@ -79,8 +79,8 @@ class SourceWorker(PolicyWorker):
     def _move(self, device: torch.device) -> None:
         if self.config.dtensor_cfg.cpu_offload:  # all of it lives in host memory anyway
             return
-        for scorer in filter(None, (self.policy, self.reference)):
-            move(scorer, device)
+        for lm in filter(None, (self.policy, self.reference)):
+            move(lm, device)
         self.optimizer.follow_weights()
         torch.cuda.synchronize()
 

@@ -22,9 +22,11 @@ from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.checkpoint.tensors import Reader, checksums_of, file_name
 from nemo_rl_lite.config.schema import PolicyConfig, Reference
 from nemo_rl_lite.loss import LossFunction, LossInput
+from nemo_rl_lite.model.dtypes import DTYPES, Dtypes
 from nemo_rl_lite.model.export import export_model
 from nemo_rl_lite.model.footprint import Footprint
-from nemo_rl_lite.model.loading import add_adapters, allocate, check_layout, copy_weights, fill, read_on_first_rank
+from nemo_rl_lite.model.heads import LogprobHead
+from nemo_rl_lite.model.loading import allocate, check_model_parallel, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.observed_dtypes import Observed, describe, observe_dtypes
 from nemo_rl_lite.model.optimizer import CompensatedAdamW, clipping_scale
@@ -33,16 +35,15 @@ from nemo_rl_lite.model.sizes import measure_model
 from nemo_rl_lite.model.state import BackgroundWrite, restore, snapshot
 from nemo_rl_lite.model.transforms.attention import describe_attention
 from nemo_rl_lite.model.transforms.fp8 import Fp8
-from nemo_rl_lite.model.transforms.fuse import fuse_blocks
 from nemo_rl_lite.model.transforms.lora import Adapters
-from nemo_rl_lite.model.transforms.patch import patch_linears
-from nemo_rl_lite.model.transforms.shard import DTYPES, Dtypes, release, shard
+from nemo_rl_lite.model.transforms.order import TRANSFORMS, Build
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.linear import emulates_bf16
 from nemo_rl_lite.ops.logprobs import TokenLogprobs
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.parallel.dims import COLLECTIVE_TIMEOUT, ParallelDims
+from nemo_rl_lite.parallel.fsdp import release
 from nemo_rl_lite.utils.errors import RunError, summarize
 from nemo_rl_lite.workers.gpu import check_flash, describe_float32, describe_recomputing, free_gpu_bytes
 from nemo_rl_lite.workers.meter import Meter
@@ -105,7 +106,7 @@ class PolicyWorker:
             self._flash_obstacle = check_flash(self.spec.config, self.device, self.dtypes.compute)
         self.policy, self.adapters = self._new_scorer(config, self.dtypes, config.dtensor_cfg.cpu_offload)
         fill(self.policy, weights, self.device)
-        notes = self.spec.notes + check_layout(self.spec, self.policy, self.layout)
+        notes = self.spec.notes + check_model_parallel(self.spec, self.policy, self.layout)
         self.reference, self._has_reference = None, reference is not None
         if self.adapters:
             notes.append(f"LoRA: {self.adapters}" + "; the reference is the model without them" * self._has_reference)
@@ -155,18 +156,17 @@ class PolicyWorker:
         self, config: PolicyConfig, dtypes: Dtypes, offloaded: bool
     ) -> tuple[LogprobModel, Adapters | None]:
         """Sharded, with weights that are yet to be set."""
-        scorer = self.spec.empty_model()
-        adapters = add_adapters(scorer, config, self._seed, self.device)
-        patch_linears(scorer, self.device, dtypes.compute, config.compile)
-        has_kernels = self.device.type == "cuda" or cpu.supports(torch.ones(1, dtype=dtypes.compute))
-        if has_kernels and not config.compile:
-            self._fused = f"; {fuse_blocks(scorer)}"
-        shard(scorer, config, dtypes, self.layout, offloaded)
-        allocate(scorer, self.device, offloaded)
-        scorer.flash_obstacle = self._flash_obstacle
+        lm = self.spec.empty_model()
+        build = Build(lm, self.spec.attention, config, dtypes, self.layout, offloaded, self._seed)
+        for transform in TRANSFORMS:
+            transform(build)
+        adapters = build.adapters
+        self._fused = f"; {build.fused}" if build.fused else ""
+        allocate(lm, self.device, offloaded)
+        lm.flash_obstacle = self._flash_obstacle
         asked = config.dtensor_cfg.recomputed_layers or sys.maxsize
-        scorer.layers_to_recompute = self._footprint.recomputed_layers if self._footprint else lambda tokens: asked
-        return scorer, adapters
+        lm.layers_to_recompute = self._footprint.recomputed_layers if self._footprint else lambda tokens: asked
+        return lm, adapters
 
     def calibrate_fp8(self, packs: list[Pack], totals: Totals) -> str:
         assert self.fp8
@@ -179,14 +179,14 @@ class PolicyWorker:
     def _casting_once(self) -> AbstractContextManager[None]:
         return self.fp8.casting_once() if self.fp8 else nullcontext()
 
-    def score(self, scorer: LogprobModel, packs: list[Pack], sampling: Sampling) -> list[TokenLogprobs]:
+    def score(self, lm: LogprobModel, packs: list[Pack], sampling: Sampling) -> list[TokenLogprobs]:
         """The bits of a training forward, with nothing kept for a backward pass."""
         discarding = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
         try:
             with torch.set_grad_enabled(self.grad_mode_branch is not None), discarding, self._casting_once():
-                return [scorer(pack, sampling).detach() for pack in packs]
+                return [lm(pack, LogprobHead(sampling)).detach() for pack in packs]
         finally:
-            release(scorer)
+            release(lm)
 
     def logprobs(self, packs: list[Pack]) -> list[np.ndarray]:
         scores = self.score(self.policy, [pack.to(self.device) for pack in packs], PLAIN)
@@ -225,7 +225,7 @@ class PolicyWorker:
         scored = [] if backward else self.score(self.policy, packs, sampling)
         for index, pack in enumerate(packs):
             with self.meter.phase("forward"):
-                scores = self.policy(pack, sampling) if backward else scored[index]
+                scores = self.policy(pack, LogprobHead(sampling)) if backward else scored[index]
             self.meter.count(pack, backward)
             if pack.is_filler:
                 loss = scores.logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction

@@ -161,9 +161,9 @@ def test_every_kind_of_reference_is_exact_and_gives_the_same_run(tiny_model, tmp
     policy = {"precision": precision, "train_global_batch_size": 5, "sequence_packing": {"train_mb_tokens": 120}}
     for kind in ("resident", "offloaded", "precomputed"):
 
-        def counted(scorer, *arguments, kind=kind):
-            calls.update([(kind, id(scorer))] if scorer.layout else [])  # the one that was probed has none
-            return forward(scorer, *arguments)
+        def counted(lm, *arguments, kind=kind):
+            calls.update([(kind, id(lm))] if lm.dims else [])  # the one that was probed has none
+            return forward(lm, *arguments)
 
         monkeypatch.setattr(LogprobModel, "forward", counted)
         schedule = {"reference": kind, "max_num_steps": None, "max_num_epochs": 3}

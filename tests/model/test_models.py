@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMode
 from nemo_rl_lite.batch import Group, build_pack
 from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import build_logprob_model
-from nemo_rl_lite.model.transforms.patch import patch_norms
+from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.utils.errors import InputError
 from tests.support.oracle import assert_gradients_close, drift, stock_logprobs, stock_loss_and_gradients, stock_model
 from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
@@ -75,16 +75,16 @@ def test_an_unknown_change_to_the_logits_is_refused_by_name(tiny_model, monkeypa
 def test_an_unknown_input_to_attention_is_not_ignored(tiny_model, monkeypatch):
     stock = LlamaModel.forward
     monkeypatch.setattr(LlamaModel, "forward", lambda self, **kwargs: stock(self, blocks=torch.ones(1), **kwargs))
-    scorer, notes, _ = build_logprob_model(load_model(tiny_model("llama")), 64)
-    assert not scorer.shares_prompts
+    lm, notes, _ = build_logprob_model(load_model(tiny_model("llama")), 64)
+    assert not lm.shares_prompts
     assert "its attention takes blocks" in notes[-1]
 
 
 def test_a_model_that_ignores_positions_is_not_packed(tiny_model, monkeypatch):
     stock = LlamaModel.forward
     monkeypatch.setattr(LlamaModel, "forward", lambda self, position_ids=None, **kwargs: stock(self, **kwargs))
-    scorer, notes, _ = build_logprob_model(load_model(tiny_model("llama")), 64)
-    assert not scorer.shares_prompts
+    lm, notes, _ = build_logprob_model(load_model(tiny_model("llama")), 64)
+    assert not lm.shares_prompts
     assert "differ from the stock forward's" in notes[-1]
 
 
@@ -110,10 +110,10 @@ def test_other_norms_are_left_and_named(tiny_model):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bamba"])
 def test_changing_one_reply_leaves_the_others_logprobs_alone(tiny_model, family):
-    scorer, *_ = build_logprob_model(load_model(tiny_model(family)), 64)
+    lm, *_ = build_logprob_model(load_model(tiny_model(family)), 64)
     first, *others = random_pairs(4)[::-1]
     changed = Group(first.prompt, [[VOCABULARY - token for token in first.continuations[0]], first.continuations[1]])
-    before, after = (scorer(build_pack([group, *others], scorer.shares_prompts)).logprobs for group in (first, changed))
+    before, after = (lm(build_pack([group, *others], lm.shares_prompts)).logprobs for group in (first, changed))
     length = len(first.continuations[0])
     assert torch.equal(before[length:], after[length:])
     assert not torch.equal(before[:length], after[:length])
@@ -123,8 +123,8 @@ def test_changing_one_reply_leaves_the_others_logprobs_alone(tiny_model, family)
 
 
 def test_nothing_of_size_tokens_by_vocabulary_is_kept_for_backward(tiny_model):
-    scorer, *_ = build_logprob_model(load_model(tiny_model("llama")), 64)
+    lm, *_ = build_logprob_model(load_model(tiny_model("llama")), 64)
     pack, shapes = build_pack(random_pairs(4)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(tuple(t.shape)) or t, lambda t: t):
-        scorer(pack)
+        lm(pack)
     assert {shape for shape in shapes if VOCABULARY in shape} == {(VOCABULARY, 32)}  # the head's weight

@@ -46,16 +46,14 @@ class Workload:
 
 
 def _blueprint(config, seed):
-    scorer = meta_model(load_model_config(config.model_name))
-    model = scorer.model
+    lm = meta_model(load_model_config(config.model_name))
+    model = lm.model
     first = {weight: name for name, weight in model.named_parameters()}
     names = {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
     buffers = {name: torch.ones_like(buffer, device="cpu") for name, buffer in model.named_buffers()}
-    spec = loading.ModelSpec(
-        model.config, attention.IMPLEMENTATION, {}, buffers, names, scorer.transform, True, None, []
-    )
-    loading.add_adapters(scorer, config, seed, torch.device("meta"))
-    return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in scorer.named_parameters()}
+    spec = loading.ModelSpec(model.config, attention.IMPLEMENTATION, {}, buffers, names, lm.transform, True, None, [])
+    loading.add_adapters(lm, config, seed, torch.device("meta"))
+    return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in lm.named_parameters()}
 
 
 def _full_pack(config, workload):
@@ -115,7 +113,7 @@ def _between_steps(rank, config, pack, phases):
 
 def _take_step(config, workload):
     worker.read_on_first_rank = _blueprint
-    worker.check_layout = lambda *_: []
+    worker.check_model_parallel = lambda *_: []
     worker.check_flash = lambda *_: None
     plan = Planner(config, runtime.MEMORY).plan({})
     pack, totals = _full_pack(config, workload)

@@ -25,7 +25,7 @@ from nemo_rl_lite.ops import attention
 from nemo_rl_lite.ops.attention import flash
 from nemo_rl_lite.ops.attention.contexts import Contexts
 from nemo_rl_lite.ops.backends import cpu
-from nemo_rl_lite.parallel.dims import all_to_all
+from nemo_rl_lite.parallel.collectives import all_to_all
 
 IMPLEMENTATION = "shared_prompt"
 UNCHECKED = "FlashAttention has not been checked"

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.checkpoint.tensors import Reader
 from nemo_rl_lite.config.schema import Fp8Config
+from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.transforms.fp8_scaling import HEADROOM, DelayedScaling
-from nemo_rl_lite.model.transforms.patch import is_plain_linear, matrix_of, replace_forward
-from nemo_rl_lite.model.transforms.shard import find_layers
+from nemo_rl_lite.model.transforms.linears import is_plain_linear, matrix_of
+from nemo_rl_lite.model.transforms.patch import replace_forward
 from nemo_rl_lite.ops.fp8 import FORWARD, Quantized, fp8_linear, quantize
 from nemo_rl_lite.ops.fp8.cuda import forces_memset
 from nemo_rl_lite.ops.norm_fp8 import layer_norm_fp8, rms_norm_fp8
@@ -33,14 +34,14 @@ class _FromNorm(NamedTuple):
     cast: tuple[Quantized, Tensor] | None  # with its scale
 
 
-def _layer_modules(scorer: LogprobModel) -> dict[str, nn.Module]:
-    inside = {module for layer in find_layers(scorer) for module in layer.modules()}
-    return {name: module for name, module in scorer.model.named_modules() if module in inside}
+def _layer_modules(lm: LogprobModel) -> dict[str, nn.Module]:
+    inside = {module for layer in find_layers(lm) for module in layer.modules()}
+    return {name: module for name, module in lm.model.named_modules() if module in inside}
 
 
-def fp8_linears(scorer: LogprobModel) -> list[str]:
+def fp8_linears(lm: LogprobModel) -> list[str]:
     """The names of the linears that compute in FP8 when it is enabled."""
-    modules = _layer_modules(scorer).items()
+    modules = _layer_modules(lm).items()
     return [name for name, module in modules if not _LEFT_OUT.search(name) and is_plain_linear(module)]
 
 
@@ -66,9 +67,9 @@ class Fp8:
         self._keeps_weights = keeps_weights
         self._weight_casts: dict[nn.Module, Quantized] | None = None
         forwards = dict.fromkeys(linears, _linear_forward) | {n: _norm_forward for n, m in modules.items() if _fuses(m)}
-        for scorer in filter(None, (policy, reference)):
+        for lm in filter(None, (policy, reference)):
             for name, forward in forwards.items():
-                module = scorer.model.get_submodule(name)
+                module = lm.model.get_submodule(name)
                 vars(module).update(fp8=self, fp8_name=name, wide_forward=module.forward)
                 replace_forward(module, forward)
 

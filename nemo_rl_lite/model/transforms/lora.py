@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from nemo_rl_lite.config.schema import LoraConfig
-from nemo_rl_lite.model.transforms.patch import is_plain_linear
+from nemo_rl_lite.config.schema import LoraConfig, PolicyConfig
+from nemo_rl_lite.model.layers import find_layers
+from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.transforms.linears import is_plain_linear
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 _KEY = "policy.dtensor_cfg.lora_cfg"
@@ -76,3 +78,9 @@ class Adapters:
         state = {name: p.detach().full_tensor().cpu() for name, p in self._peft.named_parameters() if p.requires_grad}
         if writes:
             self._peft.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+
+
+def add_adapters(lm: LogprobModel, config: PolicyConfig, seed: int, device: torch.device) -> Adapters | None:
+    """Adds adapters to the model, if the config enables LoRA."""
+    lora = config.dtensor_cfg.lora_cfg
+    return Adapters(lm.model, find_layers(lm), lora, seed, device) if lora.enabled else None

@@ -1,0 +1,77 @@
+"""Heads: what a forward pass makes of the final hidden states. Full logits never leave one."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from nemo_rl_lite.batch import Group
+from nemo_rl_lite.ops.logprobs import LogitTransform, TokenLogprobs, token_logprobs
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.ops.top_k import TopK, top_k_logits
+
+# A NamedTuple of tensors, each with one entry for each scored token.
+Output = TypeVar("Output", bound=tuple[Any, ...], covariant=True)
+
+
+class Unembedding(NamedTuple):
+    """The language model's own output layer."""
+
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+
+
+class Head(Protocol[Output]):
+    def prepare(self, group: Group) -> Group:
+        """Returns the group to pack. The head reads the hidden state that predicts each of its scored tokens."""
+        return group
+
+    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> Output:
+        """Maps `hidden` (tokens, features) and `targets` (tokens,) to the outputs."""
+
+
+@dataclass(frozen=True)
+class LogprobHead(Head[TokenLogprobs]):
+    """Gives the fp32 logprob of each scored token."""
+
+    sampling: Sampling = PLAIN
+
+    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TokenLogprobs:
+        weight, bias, transform = unembedding
+        return token_logprobs(hidden, weight, bias, targets, transform, self.sampling)
+
+
+LOGPROBS = LogprobHead()
+
+
+@dataclass(frozen=True)
+class TopKHead(Head[TopK]):
+    """Gives the k largest logits at each scored token, without a gradient."""
+
+    k: int
+
+    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TopK:
+        weight, bias, transform = unembedding
+        return top_k_logits(hidden, weight, bias, transform, self.k)
+
+
+class Scalars(NamedTuple):
+    values: Tensor  # fp32, one for each sequence
+
+
+@dataclass(frozen=True)
+class ScalarHead(Head[Scalars]):
+    """Gives one number for each sequence: its last token's hidden state times `weight` (features,)."""
+
+    weight: Tensor
+
+    def prepare(self, group: Group) -> Group:
+        """Appends a placeholder as the only scored token, since the last real token is the one that predicts it."""
+        continuations = [[*tokens, tokens[-1]] for tokens in group.continuations]
+        masks = [[False] * len(tokens) + [True] for tokens in group.continuations]
+        return Group(group.prompt, continuations, masks, group.separable)
+
+    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> Scalars:
+        return Scalars(hidden.float() @ self.weight.to(hidden.device, torch.float32))

@@ -1,0 +1,53 @@
+"""Fully sharded data parallelism, with FSDP2."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from nemo_rl_lite.config.schema import PolicyConfig
+from nemo_rl_lite.utils.compat.torch import convert_tensors
+
+
+def needs_fsdp(config: PolicyConfig, workers: int, on_gpu: bool, offloaded: bool) -> bool:
+    """Tells whether to use FSDP, which on one worker would only copy each weight and gradient at every pass.
+
+    One CPU worker still has it cast the weights, since it frees a layer's bf16 copies after use and costs little there.
+    """
+    if workers > 1 or offloaded:
+        return True
+    if config.precision == "float32":
+        return config.grad_reduce_dtype != "float32"
+    return not on_gpu
+
+
+def shard_module(module: nn.Module, mesh: DeviceMesh, compute: torch.dtype, reduce: torch.dtype, offload: bool) -> None:
+    """Makes the module's weights that are not sharded yet one FSDP group."""
+    precision = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=reduce, cast_forward_inputs=False)
+    offloading = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
+    fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offloading)
+    # Losses are already divided by the global batch, so the ranks' gradients are summed, not averaged.
+    sharded = cast(FSDPModule, module)
+    sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
+
+
+def release(root: nn.Module) -> None:
+    """Frees what FSDP keeps for a backward pass, after forward passes that have none."""
+    if isinstance(root, FSDPModule):
+        root.reshard()
+        if hasattr(root, "reset_iter_state"):  # without it, older torch keeps a few bytes a layer and forward
+            root.reset_iter_state()
+
+
+def move(root: nn.Module, device: torch.device) -> None:
+    """Moves the weights between the GPU and pinned host memory. They stay the same objects."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        copy = tensor.to(device, non_blocking=True)  # which is what pins it
+        torch.cuda.current_stream().synchronize()  # FSDP reads an uneven shard at once, to pad it
+        return copy
+
+    convert_tensors(root, moved)

@@ -1,0 +1,47 @@
+"""torch's private APIs that the model and the workers use. Tested with the versions that pyproject.toml allows."""
+
+import logging
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.profiler import _ExperimentalConfig, profile
+
+
+def flatten_mesh(mesh: DeviceMesh, name: str) -> DeviceMesh:
+    """Merges a mesh's axes into one. DeviceMesh has no public way to."""
+    return mesh._flatten(name)
+
+
+def set_collective_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
+    """Sets the timeout of a mesh's process group, which does not inherit the default group's."""
+    _set_pg_timeout(timeout, mesh.get_group())
+
+
+def shard_region(tensor: Any) -> tuple[slice, ...]:
+    """Returns where this rank's shard of a DTensor lies in the whole. Only the checkpoint protocol exposes that."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Returns a module's live table of parameters. Unlike `setattr`, it accepts any tensor."""
+    return module._parameters
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Converts every parameter and buffer in place, as `Module.to` does. FSDP overrides this to repad its shards."""
+    module._apply(convert)
+
+
+def all_threads_profiler() -> profile:
+    """Returns a profiler that also records other threads, such as the one that runs a Ray actor's next call."""
+    return profile(experimental_config=_ExperimentalConfig(profile_all_threads=True))
+
+
+def redistribution_logger() -> logging.Logger:
+    """Returns the logger that warns each time a DTensor is gathered over two mesh axes."""
+    return logging.getLogger("torch.distributed.tensor._redistribute")
