@@ -1,4 +1,4 @@
-"""What a generation worker does, whichever library it runs. Token ids go in and come out."""
+"""Defines the interface of a generation engine, whichever library it runs. Token ids go in and come out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from nemo_rl_lite.ops.sampling import Sampling
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """Says which model an engine loads, and how it runs it."""
+
     model_name: str
     tokenizer_name: str  # read only to find stop strings
     on_gpu: bool
@@ -24,6 +26,8 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class Request:
+    """Asks for one completion of a prompt."""
+
     prompt: Sequence[int]
     seed: int
     max_new_tokens: int
@@ -31,26 +35,34 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    tokens: list[int]  # with the token that stopped it
+    """Holds the tokens sampled for one request, with their logprobs."""
+
+    tokens: list[int]  # including the stop token
     logprobs: list[float]  # under the tempered and filtered distribution that was sampled
-    truncated: bool
-    weight_version: int
+    truncated: bool  # it reached the length limit without stopping
+    weight_version: int  # of the refit that it was sampled after
 
 
 class Engine(Protocol):
-    def load(self, config: EngineConfig) -> None: ...
+    """Samples completions, and takes new weights in a refit: `begin_refit`, each `load_bucket`, `finish_refit`."""
+
+    def load(self, config: EngineConfig) -> None:
+        """Loads the model. Raises InputError if this engine cannot run it."""
 
     def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
-        """Without `use_cache`, nothing that an earlier call computed is reused."""
+        """Samples a completion for each request. Without `use_cache`, it reuses nothing from an earlier call."""
 
     def sleep(self) -> None:
-        """Gives up the GPU's memory, and with it the weights, until the next refit."""
+        """Frees the GPU's memory, including the weights, until the next refit."""
 
-    def open_link(self, link: Link) -> None: ...
+    def open_link(self, link: Link) -> None:
+        """Connects to the policy's workers, once, before the first refit."""
 
-    def begin_refit(self) -> None: ...
+    def begin_refit(self) -> None:
+        """Prepares to take new weights, allocating them again after `sleep`."""
 
-    def load_bucket(self, bucket: Bucket) -> None: ...
+    def load_bucket(self, bucket: Bucket) -> None:
+        """Receives one bucket of weights and loads it into the model."""
 
     def finish_refit(self, version: int, sent: dict[str, int], dtype: torch.dtype) -> list[str]:
-        """Returns the names of the tensors that it does not hold with the checksum that was sent."""
+        """Ends a refit, and returns the names of the tensors whose checksums in `dtype` differ from `sent`."""

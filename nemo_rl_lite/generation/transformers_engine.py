@@ -1,6 +1,7 @@
-"""A batched, KV-cached sampler on a stock transformers model, for where vLLM is absent."""
+"""Samples from a stock transformers model, batched and with a KV cache, where vLLM is absent."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from nemo_rl_lite.generation.decoding import group_queries, grow_in_place
 from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
+from nemo_rl_lite.generation.grouped_attention import group_queries
+from nemo_rl_lite.generation.kv_cache import grow_in_place
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.model.pretrained import fastest_stock_attention, load_model, quiet_transformers
 from nemo_rl_lite.model.transforms.patch import patch_linears
@@ -17,43 +19,84 @@ from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.utils.errors import InputError, RunError, summarize
 
-CACHE_TOKENS = 1 << 16  # in one batch, if every sequence ran to its limit
+CACHE_TOKENS = 1 << 16  # the most in one batch's KV cache, if every sequence ran to its limit
 
 
-def _pick(logits: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its logprob. One random number a token keeps a request apart from its batch."""
-    logits = logits.float() / (sampling.temperature or 1)
+@dataclass
+class _Sequence:
+    """Tracks one request while it is being sampled."""
+
+    max_new_tokens: int
+    rng: np.random.Generator  # its own, so that its tokens do not depend on the rest of the batch
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False  # by a stop token or a stop string
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stopped or len(self.tokens) >= self.max_new_tokens
+
+
+def _sample(logits: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Samples each sequence's next token by inverse CDF, from one uniform number each.
+
+    Takes logits of [batch, vocabulary]. Returns the tokens and their logprobs, both [batch, 1].
+    """
+    is_greedy = sampling.temperature == 0
+    temperature = 1 if is_greedy else sampling.temperature
+    logits = logits.float() / temperature
     if logits.isnan().any():
         raise RunError("the sampler's logits are not numbers; the model has diverged, so check the lr")
     if sampling.filters:
         logits.masked_fill_(logits < sampling.cutoffs(logits), -torch.inf)
     logprobs = logits.log_softmax(1)
-    if sampling.temperature == 0:
+    if is_greedy:
         tokens = logits.argmax(1, keepdim=True)
     else:
-        cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
-        tokens = torch.searchsorted(
-            cumulative, cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:], right=True
-        )
+        cdf = logprobs.exp().cumsum(1, dtype=torch.float64)
+        thresholds = cdf.new_tensor(uniforms)[:, None] * cdf[:, -1:]  # rounding leaves the total not quite 1
+        tokens = torch.searchsorted(cdf, thresholds, right=True)
     return tokens, logprobs.gather(1, tokens)
 
 
 def _batches(requests: list[Request]) -> Iterator[list[Request]]:
-    start, longest = 0, 0
-    for end, request in enumerate(requests):
+    """Splits requests, in order, into batches of up to CACHE_TOKENS. A longer request is a batch of its own."""
+    batch: list[Request] = []
+    longest = 0
+    for request in requests:
         length = len(request.prompt) + request.max_new_tokens
         longest = max(longest, length)
-        if end > start and longest * (end + 1 - start) > CACHE_TOKENS:
-            yield requests[start:end]
-            start, longest = end, length
-    if requests:
-        yield requests[start:]
+        if batch and longest * (len(batch) + 1) > CACHE_TOKENS:
+            yield batch
+            batch = []
+            longest = length
+        batch.append(request)
+    if batch:
+        yield batch
+
+
+def _compact(slots: list[int]) -> list[int]:
+    """Orders the batch slots that are kept so that few move: the last ones fill the gaps, and the rest stay put."""
+    count = len(slots)
+    kept = set(slots)
+    movers = [slot for slot in slots if slot >= count]
+    order = []
+    for slot in range(count):
+        if slot in kept:
+            order.append(slot)
+        else:
+            order.append(movers.pop())
+    return order
 
 
 class TransformersEngine:
+    """Implements `Engine` with a decoding loop of our own."""
+
     def load(self, config: EngineConfig) -> None:
+        """Loads the model and samples a few tokens. Raises InputError if the loop cannot run this model."""
         quiet_transformers()
-        self.config, self.version = config, 0
+        self.config = config
+        self.version = 0
         self.device = torch.device("cuda:0" if config.on_gpu else "cpu")
         self.model = load_model(config.model_name).eval().requires_grad_(False)
         self.model.set_attn_implementation(fastest_stock_attention(self.model))
@@ -63,89 +106,126 @@ class TransformersEngine:
             parameter.data = parameter.data.to(config.dtype)
         patch_linears(self.model, self.device, config.dtype)
         self.model.to(self.device)
-        self._stops = config.generation.stop_strings or []
-        self._tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_name) if self._stops else None
+        self._stop_strings = config.generation.stop_strings or []
+        self._tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_name) if self._stop_strings else None
+
+        # Unequal lengths, so that the trial pads a prompt and drops a finished sequence.
+        trial = [Request([3, 4], seed=0, max_new_tokens=2), Request([3], seed=0, max_new_tokens=3)]
         try:
-            self.generate([Request([3, 4], 0, 2), Request([3], 0, 3)], PLAIN, use_cache=False)
+            self.generate(trial, PLAIN, use_cache=False)
         except (AttributeError, TypeError, ValueError, RuntimeError, IndexError) as error:
             name = type(self.model).__name__
             raise InputError(f"the transformers sampler cannot run {name}: {summarize(error)}") from None
 
     @torch.no_grad()
     def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
-        return [completion for batch in _batches(requests) for completion in self._generate(batch, sampling)]
+        """Samples a completion for each request. Nothing is cached between calls, so `use_cache` has no effect."""
+        completions = []
+        for batch in _batches(requests):
+            completions += self._generate_batch(batch, sampling)
+        return completions
 
-    def _generate(self, requests: list[Request], sampling: Sampling) -> list[Completion]:
-        # Each distinct prompt is computed once, padded on the left, and its cache then copied for each request.
-        prompts = list(dict.fromkeys(tuple(request.prompt) for request in requests))
-        width = max(map(len, prompts))
-        ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=self.device)
-        mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        logits, cache = self._forward(ids, mask, None)
-        rows = ids.new_tensor([prompts.index(tuple(request.prompt)) for request in requests])
-        cache.reorder_cache(rows)
-        grow_in_place(cache)
-        logits, mask = logits[rows], mask[rows]
-
-        generators = [np.random.default_rng(request.seed) for request in requests]
-        tokens: list[list[int]] = [[] for _ in requests]
-        logprobs: list[list[float]] = [[] for _ in requests]
-        running = list(range(len(requests)))
+    def _generate_batch(self, requests: list[Request], sampling: Sampling) -> list[Completion]:
+        logits, mask, cache = self._prefill(requests)
+        sequences = [_Sequence(request.max_new_tokens, np.random.default_rng(request.seed)) for request in requests]
+        running = sequences  # by batch slot
         while True:
-            ids, chosen = _pick(logits, [generators[index].random() for index in running], sampling)
-            for index, token, logprob in zip(running, ids[:, 0].tolist(), chosen[:, 0].tolist(), strict=True):
-                tokens[index].append(token)
-                logprobs[index].append(logprob)
-            going_on = [
-                row
-                for row, index in enumerate(running)
-                if len(tokens[index]) < requests[index].max_new_tokens and not self._has_stopped(tokens[index])
-            ]
-            if not going_on:
+            token_ids = self._extend(running, logits, sampling)
+            unfinished = [slot for slot, sequence in enumerate(running) if not sequence.is_finished]
+            if not unfinished:
                 break
-            if len(going_on) < len(running):
-                last = [row for row in going_on if row >= len(going_on)]  # they fill the gaps, so that few rows move
-                going_on = [row if row in going_on else last.pop() for row in range(len(going_on))]
-                rows, running = ids.new_tensor(going_on), [running[row] for row in going_on]
-                cache.reorder_cache(rows)
-                ids, mask = ids[rows], mask[rows]
-            mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
-            logits, cache = self._forward(ids, mask, cache)
-        return [Completion(t, p, not self._has_stopped(t), self.version) for t, p in zip(tokens, logprobs, strict=True)]
+            if len(unfinished) < len(running):
+                order = _compact(unfinished)
+                running = [running[slot] for slot in order]
+                slots = token_ids.new_tensor(order)
+                cache.reorder_cache(slots)
+                token_ids = token_ids[slots]
+                mask = mask[slots]
+            mask = torch.cat([mask, torch.ones_like(token_ids)], dim=1)
+            logits, cache = self._forward(token_ids, mask, cache)
+        return [
+            Completion(sequence.tokens, sequence.logprobs, truncated=not sequence.stopped, weight_version=self.version)
+            for sequence in sequences
+        ]
 
-    def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        positions = (mask.cumsum(1) - 1).clamp_(min=0)[:, -ids.shape[1] :]
+    def _prefill(self, requests: list[Request]) -> tuple[Tensor, Tensor, Any]:
+        """Runs each distinct prompt once, left-padded. Returns the logits, mask and KV cache, a slot per request."""
+        prompts = list(dict.fromkeys(tuple(request.prompt) for request in requests))
+        width = max(len(prompt) for prompt in prompts)
+        padded_ids = []
+        padded_mask = []
+        for prompt in prompts:
+            padding = [0] * (width - len(prompt))
+            padded_ids.append(padding + list(prompt))
+            padded_mask.append(padding + [1] * len(prompt))
+        token_ids = torch.tensor(padded_ids, device=self.device)
+        mask = token_ids.new_tensor(padded_mask)
+        logits, cache = self._forward(token_ids, mask, cache=None)
+
+        slots = token_ids.new_tensor([prompts.index(tuple(request.prompt)) for request in requests])
+        cache.reorder_cache(slots)  # copies a prompt's cache for each of its requests
+        grow_in_place(cache)
+        return logits[slots], mask[slots], cache
+
+    def _extend(self, sequences: list[_Sequence], logits: Tensor, sampling: Sampling) -> Tensor:
+        """Samples one more token for each sequence, appends it, and returns the tokens as [batch, 1]."""
+        uniforms = [sequence.rng.random() for sequence in sequences]
+        token_ids, logprobs = _sample(logits, uniforms, sampling)
+        for sequence, token, logprob in zip(sequences, token_ids[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+            sequence.stopped = self._has_stopped(sequence.tokens)
+        return token_ids
+
+    def _forward(self, token_ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Runs the new tokens, and returns the last one's logits and the cache. The mask covers cached tokens too."""
+        positions = (mask.cumsum(1) - 1).clamp_(min=0)
+        new_tokens = token_ids.shape[1]
         output = self.model(
-            ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+            token_ids,
+            attention_mask=mask,
+            position_ids=positions[:, -new_tokens:],
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
         )
         return output.logits[:, -1], output.past_key_values
 
     def _has_stopped(self, tokens: list[int]) -> bool:
-        if tokens[-1] in self.config.stop_ids or self._tokenizer is None:
-            return tokens[-1] in self.config.stop_ids
+        if tokens[-1] in self.config.stop_ids:
+            return True
+        if self._tokenizer is None:
+            return False
         # A token holds at least a byte, and one more in front settles the leading space.
-        tail = self._tokenizer.decode(tokens[-1 - max(len(stop.encode()) for stop in self._stops) :])
-        return any(stop in tail for stop in self._stops)
+        tail_length = 1 + max(len(stop.encode()) for stop in self._stop_strings)
+        tail = self._tokenizer.decode(tokens[-tail_length:])
+        return any(stop in tail for stop in self._stop_strings)
 
     def sleep(self) -> None:
+        """Frees the weights' memory."""
         for parameter in self.model.parameters():
             parameter.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
 
     def open_link(self, link: Link) -> None:
+        """Connects to the policy's workers."""
         self.transport = Transport(link, self.device)
 
     def begin_refit(self) -> None:
+        """Allocates the weights that `sleep` freed."""
         for parameter in self.model.parameters():
-            if not parameter.untyped_storage().nbytes():
-                parameter.untyped_storage().resize_(parameter.nbytes)
+            storage = parameter.untyped_storage()
+            if storage.nbytes() == 0:
+                storage.resize_(parameter.nbytes)
 
     @torch.no_grad()
     def load_bucket(self, bucket: Bucket) -> None:
+        """Receives a bucket and copies its tensors into the model."""
         for name, tensor in self.transport.receive(bucket).items():
             self.model.get_parameter(name).copy_(tensor)
 
     def finish_refit(self, version: int, sent: dict[str, int], dtype: torch.dtype) -> list[str]:
+        """Records the weights' version, and returns the names of the tensors that differ from `sent`."""
         self.version = version
         held = {name: checksum(parameter, dtype) for name, parameter in self.model.named_parameters()}
         return [name for name in sent | held if sent.get(name) != held.get(name)]

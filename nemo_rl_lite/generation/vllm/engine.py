@@ -1,17 +1,17 @@
-"""vLLM as an engine. It needs a process of its own, and is imported only there."""
+"""Runs vLLM as a generation engine. vLLM needs a process of its own, and is imported only there."""
 
-import logging
 import os
 import uuid
-import warnings
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
 from nemo_rl_lite.generation.transport import Bucket, Link
-from nemo_rl_lite.ops.checksum import MODULUS
+from nemo_rl_lite.generation.vllm.checksums import mismatched_tensors
 from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.utils.compat import vllm as vllm_compat
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 TRANSFER_BACKEND = "nemo_rl_lite"
@@ -28,18 +28,36 @@ _CPU_ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 def _device_options(config: EngineConfig) -> dict[str, Any]:
     settings = config.generation.vllm_cfg
     if config.on_gpu:
-        sleeps = config.generation.colocated.enabled
-        return {"gpu_memory_utilization": settings.gpu_memory_utilization, "enable_sleep_mode": sleeps}
-    return {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": settings.cpu_kv_cache_mib << 20}
+        return {
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
+            "enable_sleep_mode": config.generation.colocated.enabled,
+        }
+    return {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": settings.cpu_kv_cache_mib * 2**20}
+
+
+def _refusal_reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):  # its first line only counts the errors
+        return error.errors()[0]["msg"]
+    return summarize(error)
+
+
+def _as_completion(output: Any, weight_version: int) -> Completion:
+    tokens = list(output.token_ids)
+    logprobs = [by_token[token].logprob for token, by_token in zip(tokens, output.logprobs, strict=True)]
+    return Completion(tokens, logprobs, truncated=output.finish_reason == "length", weight_version=weight_version)
 
 
 class VllmEngine:
+    """Implements `Engine` with one vLLM replica, which may be tensor parallel."""
+
     def load(self, config: EngineConfig) -> None:
-        for name, value in (_ENV if config.on_gpu else _ENV | _CPU_ENV).items():
+        """Starts vLLM. Raises InputError if it refuses the model, the settings or the machine."""
+        variables = _ENV if config.on_gpu else _ENV | _CPU_ENV
+        for name, value in variables.items():
             os.environ.setdefault(name, value)
-        warnings.filterwarnings("ignore", module="vllm")
-        logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
-        self.config, self._asleep = config, False
+        vllm_compat.silence_import_warnings()
+        self.config = config
+        self._asleep = False
         settings = config.generation.vllm_cfg
         try:
             from vllm import LLM
@@ -61,17 +79,17 @@ class VllmEngine:
                 use_tqdm_on_load=False,
                 **_device_options(config),
             )
-        except Exception as error:  # it refuses a model, a size or a machine with errors of many kinds
-            reason = error.errors()[0]["msg"] if hasattr(error, "errors") else summarize(error)
+        except Exception as error:  # vLLM's refusals share no base class
             raise InputError(
-                f"vLLM cannot start: {reason}. logger.verbose=true shows its log, "
+                f"vLLM cannot start: {_refusal_reason(error)}. logger.verbose=true shows its log, "
                 "and policy.generation.backend=transformers does without it"
             ) from None
 
     def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
+        """Samples a completion for each request. Without `use_cache`, a fresh salt bypasses the prefix cache."""
         from vllm import SamplingParams
 
-        stops = self.config.generation.stop_strings
+        stop_strings = self.config.generation.stop_strings
         parameters = [
             SamplingParams(
                 temperature=sampling.temperature,
@@ -80,59 +98,45 @@ class VllmEngine:
                 seed=request.seed,
                 max_tokens=request.max_new_tokens,
                 logprobs=0,  # only the sampled token's
-                ignore_eos=True,  # which would add the EOS ids of generation_config.json to ours
+                ignore_eos=True,  # or vLLM would add the EOS ids of generation_config.json to ours
                 stop_token_ids=self.config.stop_ids,
-                stop=stops,
-                detokenize=bool(stops),
+                stop=stop_strings,
+                detokenize=bool(stop_strings),
                 skip_special_tokens=False,
             )
             for request in requests
         ]
         salt = {} if use_cache else {"cache_salt": uuid.uuid4().hex}
         prompts = [{"prompt_token_ids": list(request.prompt), **salt} for request in requests]
-        outputs = [result.outputs[0] for result in self.llm.generate(prompts, parameters, use_tqdm=False)]
+        results = self.llm.generate(prompts, parameters, use_tqdm=False)
         version = int(self.llm.get_weight_version())
-        return [
-            Completion(
-                tokens=list(output.token_ids),
-                logprobs=[top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)],
-                truncated=output.finish_reason == "length",
-                weight_version=version,
-            )
-            for output in outputs
-        ]
+        return [_as_completion(result.outputs[0], version) for result in results]
 
     def sleep(self) -> None:
+        """Frees the weights and the KV cache."""
         self.llm.sleep(level=2)  # level 1 would pin in host memory the weights that the refit replaces
         self._asleep = True
 
     def open_link(self, link: Link) -> None:
+        """Connects each of vLLM's workers to the policy."""
         self.llm.init_weight_transfer_engine({"init_info": {"link": link}})
 
     def begin_refit(self) -> None:
+        """Starts a weight update, allocating the weights again after `sleep`."""
         if self._asleep:
             self.llm.wake_up(["weights"])  # the KV cache's memory stays free for the buckets
         self.llm.start_weight_update()
 
     def load_bucket(self, bucket: Bucket) -> None:
+        """Has each of vLLM's workers receive a bucket and load its shard."""
         self.llm.update_weights({"update_info": {"bucket": bucket}})
 
     def finish_refit(self, version: int, sent: dict[str, int], dtype: torch.dtype) -> list[str]:
+        """Ends the update, clears the prefix cache, and returns the names of the tensors that differ from `sent`."""
         self.llm.finish_weight_update(str(version))
         if self._asleep:
             self.llm.wake_up()
             self._asleep = False
         self.llm.reset_prefix_cache()
-
-        return _mismatched(sent, self.llm.collective_rpc("holdings", args=(dtype,)))
-
-
-def _mismatched(sent: dict[str, int], holdings: list[dict[str, Any]]) -> list[str]:
-    """Takes what each tensor-parallel rank holds. Of a fused parameter, only the parts at fault are named."""
-    wrong = sent.keys() - {source for held in holdings[0].values() for source in held.sources}
-    for name, held in holdings[0].items():
-        parts = [sum(shards) % MODULUS for shards in zip(*(rank[name].checksums for rank in holdings), strict=True)]
-        expected = {source: sent.get(source, 0) * len(holdings) % MODULUS for source in held.sources}
-        if (sum(parts) - sum(expected.values())) % MODULUS:
-            wrong |= {source for source, value in expected.items() if value not in parts} or {*held.sources} or {name}
-    return sorted(wrong)
+        by_rank = self.llm.collective_rpc("parameter_checksums", args=(dtype,))
+        return mismatched_tensors(sent, by_rank)

@@ -1,4 +1,4 @@
-"""Runs inside each vLLM worker: our transport behind vLLM's weight-transfer API, and checksums of what it holds."""
+"""Plugs our transport into vLLM's weight-transfer API. This runs inside each vLLM worker."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
+from nemo_rl_lite.generation.vllm.checksums import ParameterChecksums, Sources, checksum_parameters
 from nemo_rl_lite.generation.vllm.engine import TRANSFER_BACKEND
-from nemo_rl_lite.ops.checksum import checksum
+from nemo_rl_lite.utils.compat import vllm as vllm_compat
 
 
 @dataclass
@@ -24,79 +24,59 @@ class _UpdateInfo:
     bucket: Bucket
 
 
-@dataclass(frozen=True)
-class Held:
-    """One of vLLM's parameters, which may fuse several of the policy's."""
-
-    sources: list[str]
-    checksums: list[int]  # of its parts; over all ranks they add up to the unsharded parts', times the number of ranks
-
-
 class BucketTransfer(WeightTransferEngine):
-    init_info_cls, update_info_cls = _InitInfo, _UpdateInfo
+    """Receives buckets and loads them into one vLLM worker's model."""
+
+    init_info_cls = _InitInfo
+    update_info_cls = _UpdateInfo
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
-        link = replace(init_info.link, rank=init_info.link.rank + self.parallel_config.rank)
-        self.transport = Transport(link, self.device)
-        self.sources: dict[str, dict[str, int]] = defaultdict(dict)  # for each parameter: sent names and their sizes
+        """Opens the transport. The link's rank is that of the replica's first worker."""
+        rank = init_info.link.rank + self.parallel_config.rank
+        self.transport = Transport(replace(init_info.link, rank=rank), self.device)
+        self.sources: Sources = defaultdict(dict)
         self._knows_sources = False
 
     def start_weight_update(self) -> None:
-        initialize_layerwise_reload(self.model)
+        """Prepares the model for weights in checkpoint format."""
+        vllm_compat.start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        if self.device.type == "cpu":  # the base class would synchronize an accelerator
+        """Takes one bucket. On a CPU it bypasses the base class, which would synchronize an accelerator."""
+        if self.device.type == "cpu":
             self.receive_weights(self.parse_update_info(update_info))
         else:
             super().update_weights(update_info)
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
+        """Receives a bucket and loads it. The first refit loads one tensor at a time, to learn where each goes."""
         tensors = self.transport.receive(update_info.bucket)
         if self._knows_sources:
-            self.model.load_weights(list(tensors.items()))
+            vllm_compat.load_weights(self.model, tensors)
             return
         for name, tensor in tensors.items():
-            for parameter in self.model.load_weights([(name, tensor)]) or ():  # one at a time, to see where each goes
-                self.sources[parameter][name] = tensor.numel()
+            for parameter_name in vllm_compat.load_weights(self.model, {name: tensor}):
+                self.sources[parameter_name][name] = tensor.numel()
 
     def finish_weight_update(self) -> None:
-        finalize_layerwise_reload(self.model, self.model_config)
+        """Converts the new weights for vLLM's kernels."""
+        vllm_compat.finish_reload(self.model, self.model_config)
         self._knows_sources = True
-        # vLLM 0.31 packs experts for its CPU kernel at the first load, and not on a reload.
         if self.device.type == "cpu":
-            for layer in self.model.modules():
-                kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-                if kernel and "w13_weight" in layer._parameters:
-                    kernel.fused_experts.process_weights_after_loading(layer)
+            vllm_compat.repack_cpu_experts(self.model)
 
     def shutdown(self) -> None:
-        """The link ends with the process."""
+        """Does nothing, since the link ends with the process."""
 
 
 class WorkerExtension:
-    """vLLM mixes this into its workers. Importing it there is also what registers the transfer."""
+    """Adds a method to vLLM's workers, which mix this class in. Importing it there also registers the transfer."""
 
-    weight_transfer_engine: BucketTransfer
-
-    def holdings(self, dtype: torch.dtype) -> dict[str, Held]:
-        transfer = self.weight_transfer_engine
-        held, seen, ranks = {}, set(), transfer.parallel_config.tensor_parallel_size
-        for name, parameter in transfer.model.named_parameters():
-            sources = transfer.sources.get(name) or transfer.sources.get(name.replace(".routed_experts.", "."), {})
-            if not sources and ("lm_head" not in name or parameter.data_ptr() in seen):
-                continue  # not one of the policy's. A head that has come untied is reported, with no source
-            seen.add(parameter.data_ptr())
-            layer = transfer.model.get_submodule(name.rpartition(".")[0])
-            sizes = getattr(layer, "output_partition_sizes", [])
-            parts = parameter.split(sizes) if sizes and sum(sizes) == len(parameter) else [parameter]
-            copies = [1] * len(parts)
-            if parameter.numel() == sum(sources.values()):
-                copies = [ranks] * len(parts)
-            elif len(parts) == 3:  # with fewer key and value heads than ranks, ranks share them
-                copies[1:] = [getattr(layer, "num_kv_head_replicas", 1)] * 2
-            checksums = [checksum(part, dtype) * (ranks // count) for part, count in zip(parts, copies, strict=True)]
-            held[name] = Held(list(sources), checksums)
-        return held
+    def parameter_checksums(self, dtype: torch.dtype) -> dict[str, ParameterChecksums]:
+        """Checksums the weights that this worker holds."""
+        transfer: BucketTransfer = vllm_compat.transfer_engine_of(self)
+        tp_size = transfer.parallel_config.tensor_parallel_size
+        return checksum_parameters(transfer.model, transfer.sources, tp_size, dtype)
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, BucketTransfer)

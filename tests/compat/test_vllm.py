@@ -1,0 +1,143 @@
+"""Checks each use of vLLM's internals against the installed vLLM.
+
+One tiny Mixtral engine serves all the tests, from a process of its own. Each test leaves its weights as it found them.
+"""
+
+import logging
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nemo_rl_lite.config.generation import GenerationConfig
+from nemo_rl_lite.generation.engine import EngineConfig, Request
+from nemo_rl_lite.generation.vllm.engine import VllmEngine
+from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.utils.compat import vllm as vllm_compat
+
+pytestmark = pytest.mark.vllm
+
+ATTENTION = "model.layers.0.self_attn"
+ENGINE = VllmEngine()  # loaded only in the engine's process
+
+
+def load_engine(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
+    ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
+
+
+@pytest.fixture(scope="module")
+def in_engine(tiny_model):
+    """Calls a function of this module in the engine's process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+
+        def call(function, *arguments):
+            return pool.submit(function, *arguments).result(timeout=300)
+
+        call(load_engine, tiny_model("wide mixtral"))
+        yield call
+
+
+def transfer_engine():
+    return ENGINE.llm.collective_rpc(vllm_compat.transfer_engine_of)[0]
+
+
+def checkpoint():
+    return load_file(Path(ENGINE.config.model_name, "model.safetensors"))
+
+
+def reload(tensors, repack=True):
+    """Returns the parameter names that vLLM reports for each tensor."""
+    transfer = transfer_engine()
+    vllm_compat.start_reload(transfer.model)
+    reported = {name: vllm_compat.load_weights(transfer.model, {name: tensor}) for name, tensor in tensors.items()}
+    vllm_compat.finish_reload(transfer.model, transfer.model_config)
+    if repack:
+        vllm_compat.repack_cpu_experts(transfer.model)
+    return reported
+
+
+def greedy_logprobs():
+    (completion,) = ENGINE.generate([Request([5, 6, 7], 0, 4)], Sampling(temperature=0), use_cache=False)
+    return completion.logprobs
+
+
+def logprobs_around_a_reload(scale, repack):
+    """Returns the logprobs before, after reloading the checkpoint times `scale`, and after restoring it."""
+    before = greedy_logprobs()
+    reload({name: tensor * scale for name, tensor in checkpoint().items()}, repack)
+    after = greedy_logprobs()
+    reload(checkpoint())
+    return before, after, greedy_logprobs()
+
+
+def test_a_reload_replaces_the_weights(in_engine):
+    before, scaled, restored = in_engine(logprobs_around_a_reload, 1.5, True)
+    assert scaled != pytest.approx(before, abs=1e-3)
+    assert restored == before
+
+
+def test_cpu_experts_are_wrong_after_a_reload_until_they_are_repacked(in_engine):
+    before, unpacked, repacked = in_engine(logprobs_around_a_reload, 1.0, False)
+    assert unpacked != pytest.approx(before, abs=1e-3)
+    assert repacked == before
+
+
+def transfer_engine_class():
+    return type(transfer_engine()).__name__
+
+
+def test_the_workers_transfer_engine_is_ours(in_engine):
+    assert in_engine(transfer_engine_class) == "BucketTransfer"
+
+
+def reported_and_held_names():
+    return reload(checkpoint()), [name for name, _ in transfer_engine().model.named_parameters()]
+
+
+def test_the_loader_reports_where_each_tensor_went(in_engine):
+    reported, held = in_engine(reported_and_held_names)
+    assert reported[f"{ATTENTION}.k_proj.weight"] == {f"{ATTENTION}.qkv_proj.weight"}
+    assert {len(names) for names in reported.values()} == {1}
+    assert set().union(*reported.values()) == {vllm_compat.reported_name(name) for name in held}
+
+
+def parts_of(layer_name):
+    layer = transfer_engine().model.get_submodule(layer_name)
+    return [part.tolist() for part in vllm_compat.split_fused(layer, layer.weight)]
+
+
+def test_a_fused_parameter_splits_into_the_checkpoints_tensors(in_engine, tiny_model):
+    tensors = load_file(Path(tiny_model("wide mixtral"), "model.safetensors"))
+    qkv = [tensors[f"{ATTENTION}.{part}_proj.weight"].tolist() for part in "qkv"]
+    assert in_engine(parts_of, f"{ATTENTION}.qkv_proj") == qkv
+    assert in_engine(parts_of, "model.norm") == [tensors["model.norm.weight"].tolist()]
+
+
+def replicas_of_one_kv_head(tp_size):
+    from vllm.model_executor.layers import linear
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(linear, "get_tensor_model_parallel_world_size", lambda: tp_size)
+        layer = linear.QKVParallelLinear(hidden_size=64, head_size=32, total_num_heads=2, total_num_kv_heads=1)
+    return vllm_compat.kv_head_replicas(layer)
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_ranks_share_a_single_kv_head(in_engine, tp_size):
+    assert in_engine(replicas_of_one_kv_head, tp_size) == tp_size
+
+
+def triton_logger_warns():
+    from torch._library import triton
+
+    return triton.logger.isEnabledFor(logging.WARNING)
+
+
+def test_torchs_triton_logger_is_silenced(in_engine):
+    assert not in_engine(triton_logger_warns)
