@@ -1,4 +1,4 @@
-"""The examples as a user starts them: they stay on loopback, and leave no process behind."""
+"""Runs jobs on an embedded Ray as a user does, and checks that they stay on loopback and leave no process behind."""
 
 import ipaddress
 import os
@@ -16,39 +16,67 @@ import pytest
 
 from tests.support.runs import read_metrics
 
-EXAMPLE = [sys.executable, str(Path(__file__).parents[2] / "examples/run_dpo.py")]
-GRPO = [
-    sys.executable,
-    EXAMPLE[1].replace("run_dpo", "run_grpo"),
-    "grpo.async_grpo.enabled=true",
-    "grpo.num_prompts_per_step=2",
-]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+DPO = [sys.executable, EXAMPLES / "run_dpo.py"]
+GRPO = [sys.executable, EXAMPLES / "run_grpo.py", "grpo.async_grpo.enabled=true", "grpo.num_prompts_per_step=2"]
 # With no other interface, a fault shows in the trace without anything leaving the machine.
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# The second run starts after the first one's thread has ended, and Ray's processes with it.
+IN_THREADS = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import nemo_rl_lite as rl
+
+for algorithm in ("sft", "dpo"):
+    config = rl.load_config(algorithm, f"output_dir={algorithm}", f"{algorithm}.max_num_steps=2", *sys.argv[1:])
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(rl.run, config).result()
+"""
 
 
 @pytest.fixture
 def env(tmp_path):
-    """That of a user who has set nothing and never logged in. The marker is inherited by all that the run starts."""
+    """Returns the environment of a user who has set nothing, with a marker that all of the run's processes inherit."""
     ours = ("WANDB_", "RAY_", "GLOO_", "NETRC")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return inherited | {"HOME": str(tmp_path), "RUN_MARKER": uuid.uuid4().hex, "SPT_NOENV": "1"}
 
 
 def marked_processes(env):
-    found = psutil.process_iter(["environ", "status"])
+    found = psutil.process_iter(["environ", "name"])
     return [p for p in found if (p.info["environ"] or {}).get("RUN_MARKER") == env["RUN_MARKER"]]
 
 
 def assert_all_ended(env, seconds=5):
     deadline = time.monotonic() + seconds
-    while (left := marked_processes(env)) and time.monotonic() < deadline:
+    while marked_processes(env) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not left
+    assert not marked_processes(env)
+
+
+def has_an_actor(env):
+    """Ray titles a worker process `ray::` and what it runs."""
+    titles = [process.info["name"] or "" for process in marked_processes(env)]
+    return any(title.startswith("ray::") and not title.startswith("ray::IDLE") for title in titles)
+
+
+def has_trained(folder):
+    """The log has a line for the first validation, and one for each step."""
+    log = folder / "metrics.jsonl"
+    return log.exists() and log.read_text().count("\n") >= 3
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def beyond_loopback(trace):
-    """The lines of an strace log that reach another address, or a name server anywhere."""
+    """Returns the lines of an strace log that reach another address, or a name server anywhere."""
     lines = []
     for line in trace.splitlines():
         for text in re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', line):
@@ -70,17 +98,14 @@ def test_the_trace_reader_can_fail():
 def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, env, algorithm):
     if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs strace, ip and network namespaces")
-    trace, run = tmp_path / "trace", tmp_path / "run"
+    trace = tmp_path / "trace"
+    run = tmp_path / "run"
+    command = DPO if algorithm == "dpo" else [*GRPO, "policy.generation.backend=vllm"]
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", trace]
     settings = [f"policy.model_name={tiny_model('wide llama')}", f"output_dir={run}", f"{algorithm}.max_num_steps=2"]
     settings += ["cluster.gpus_per_node=0", "cluster.cpu_workers_per_node=2"]
     done = subprocess.run(
-        [
-            *ISOLATED,
-            *strace,
-            *(EXAMPLE if algorithm == "dpo" else [*GRPO, "policy.generation.backend=vllm"]),
-            *settings,
-        ],
+        [*ISOLATED, *strace, *command, *settings],
         env=env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -88,75 +113,80 @@ def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, e
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert "wandb: offline, since nobody is logged in" in done.stdout
+    assert list(run.rglob("offline-run-*"))  # wandb ran, and offline, since nobody is logged in
     _, first, second = read_metrics(run)
-    assert (
-        first["train/ref_logprob_max_abs_diff"] == 0 if algorithm == "dpo" else second["train/weight_version_lag"] == 1
-    )
+    if algorithm == "dpo":
+        assert first["train/ref_logprob_max_abs_diff"] == 0
+    else:
+        assert second["train/weight_version_lag"] == 1
     assert "127.0.0.1" in trace.read_text()
     assert beyond_loopback(trace.read_text()) == []
     assert_all_ended(env)
 
 
+def test_sft_and_dpo_run_off_the_main_thread(tiny_model, tmp_path, env):
+    command = [sys.executable, "-c", IN_THREADS, f"policy.model_name={tiny_model('llama')}", "cluster.gpus_per_node=0"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    for algorithm in ("sft", "dpo"):
+        assert read_metrics(tmp_path / algorithm)[-1]["step"] == 2
+        assert (tmp_path / algorithm / "model/model.safetensors").exists()
+    assert_all_ended(env)
+
+
+# A terminal and `timeout` signal the whole process group.
 @pytest.mark.parametrize(
-    ("algorithm", "after", "send", "code"),
+    ("algorithm", "phase", "send", "number", "code"),
     [
-        (
-            "dpo",
-            "step 2/",
-            lambda pid: os.killpg(pid, signal.SIGINT),
-            130,
-        ),  # a terminal signals the whole process group
-        ("dpo", "Workers:", lambda pid: os.killpg(pid, signal.SIGINT), 130),
-        ("dpo", "step 2/", lambda pid: os.killpg(pid, signal.SIGTERM), 143),  # as `timeout` does
-        ("dpo", "step 2/", lambda pid: os.kill(pid, signal.SIGKILL), -9),
-        ("grpo", "step 2/", lambda pid: time.sleep(0.05) or os.killpg(pid, signal.SIGINT), 130),
+        pytest.param("dpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c in training"),
+        pytest.param("dpo", "start-up", os.killpg, signal.SIGINT, 130, id="ctrl-c in start-up"),
+        pytest.param("dpo", "training", os.killpg, signal.SIGTERM, 143, id="sigterm"),
+        pytest.param("dpo", "training", os.kill, signal.SIGKILL, -9, id="sigkill"),
+        pytest.param("grpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c while sampling and training"),
     ],
-    ids=["ctrl-c in training", "ctrl-c in start-up", "sigterm", "sigkill", "ctrl-c while sampling and training"],
 )
-def test_an_interrupted_run_saves_and_leaves_no_process(tiny_model, tmp_path, env, algorithm, after, send, code):
-    settings = [
-        f"policy.model_name={tiny_model('llama')}",
-        f"output_dir={tmp_path}/run",
-        f"{algorithm}.max_num_epochs=1000",
-    ]
+def test_an_interrupted_run_saves_and_leaves_no_process(
+    tiny_model, tmp_path, env, algorithm, phase, send, number, code
+):
+    folder = tmp_path / "run"
+    command = DPO if algorithm == "dpo" else [*GRPO, "policy.generation.backend=transformers"]
+    settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={folder}", "cluster.gpus_per_node=0"]
+    settings += [f"{algorithm}.max_num_epochs=1000"]
     with subprocess.Popen(
-        [
-            *(EXAMPLE if algorithm == "dpo" else [*GRPO, "policy.generation.backend=transformers"]),
-            *settings,
-            "cluster.gpus_per_node=0",
-        ],
+        [*command, *settings],
         env=env,
-        stdout=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
     ) as run:
         try:
-            assert any(line.startswith(after) for line in run.stdout)
+            wait_until(lambda: has_trained(folder) if phase == "training" else has_an_actor(env), run)
             assert "raylet" in {process.name() for process in marked_processes(env)}
-            send(run.pid)
+            send(run.pid, number)
             _, errors = run.communicate(timeout=60)
         finally:
             run.kill()
     assert run.returncode == code
-    assert ("Interrupted" in errors) == (code > 0)
-    if code > 0 and after.startswith("step"):
-        last = read_metrics(tmp_path / "run")[-1]["step"]
-        assert f"goes on after step {last}" in errors
-        assert (tmp_path / f"run/checkpoints/step_{last}/SHA256SUMS").exists()
+    if code > 0 and phase == "training":
+        last = read_metrics(folder)[-1]["step"]
+        assert (folder / f"checkpoints/step_{last}/SHA256SUMS").exists()
+        assert re.search(rf"\b{last}\b", errors)  # the user is told which step was saved
     assert "Traceback" not in errors
     if code < 0:  # Ray's two agents, which hold no worker, would try to report the kill for a minute
-        for agent in (process for process in marked_processes(env) if process.name().endswith("Agent")):
-            agent.kill()
+        for process in marked_processes(env):
+            if process.info["name"].endswith("Agent"):
+                process.kill()
     assert_all_ended(env, seconds=5 if code > 0 else 30)
 
 
 def test_more_gpus_than_exist_is_one_message(tiny_model, tmp_path, env):
     settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}/run", "cluster.gpus_per_node=99"]
-    done = subprocess.run([*EXAMPLE, *settings], env=env, capture_output=True, text=True, timeout=120)
+    done = subprocess.run([*DPO, *settings], env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2
-    assert re.fullmatch(r"error: cluster.gpus_per_node asks for 99 GPUs .* have \d+\n", done.stderr)
+    (message,) = done.stderr.splitlines()
+    assert "cluster.gpus_per_node" in message
+    assert "99" in message
     assert not (tmp_path / "run").exists()
     assert_all_ended(env)

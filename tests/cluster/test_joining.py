@@ -1,4 +1,4 @@
-"""`cluster.address`, against a real Ray of two nodes on this machine's loopback."""
+"""Tests `cluster.address` against a real Ray of two nodes on this machine's loopback."""
 
 import socket
 import subprocess
@@ -11,10 +11,10 @@ from tests.support.runs import grpo_config, local_config, read_metrics, trained
 
 TWO_NODES = """
 import sys
-from unittest import mock
 from ray.cluster_utils import Cluster
+from nemo_rl_lite.utils.compat.ray import without_api_server
 
-with mock.patch("ray._private.node.Node.start_api_server"):
+with without_api_server():
     cluster = Cluster()
     for _ in range(2):
         cluster.add_node(num_cpus=1, include_dashboard=False)
@@ -30,7 +30,8 @@ def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeyp
     for name, value in (settings | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token"}).items():
         monkeypatch.setenv(name, value)
     if algorithm == "dpo":
-        alone, layout = trained(local_config(tiny_model("llama"), tmp_path / "alone")), []
+        alone = trained(local_config(tiny_model("llama"), tmp_path / "alone"))
+        layout = []
     else:
         alone = trained(grpo_config(tiny_model("llama"), tmp_path / "alone", "policy.generation.backend=transformers"))
         layout = ["policy.generation.colocated={enabled:false,resources:{num_nodes:1}}"]  # a node for each side
@@ -38,15 +39,8 @@ def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeyp
     with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        command = [
-            sys.executable,
-            "-m",
-            "nemo_rl_lite.cli",
-            algorithm,
-            "--config",
-            alone / "config.yaml",
-            "output_dir=joined",
-        ]
+        command = [sys.executable, "-m", "nemo_rl_lite.cli", algorithm, "--config", alone / "config.yaml"]
+        command += ["output_dir=joined"]
         command += ["cluster.launcher=ray", f"cluster.address={address}", "cluster.num_nodes=2", *layout]
         subprocess.run(command, cwd=tmp_path, check=True, timeout=180)
     for got, want in zip(read_metrics(tmp_path / "joined"), read_metrics(alone), strict=True):
@@ -58,7 +52,6 @@ def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeyp
 def test_an_address_where_nothing_listens_is_refused_at_once(tiny_model, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(InputError, match="cannot join Ray at"):
-            trained(
-                local_config(tiny_model("llama"), tmp_path, cluster={"address": "{}:{}".format(*closed.getsockname())})
-            )
+        address = "{}:{}".format(*closed.getsockname())
+        with pytest.raises(InputError, match=f"cluster.address.*{address}"):
+            trained(local_config(tiny_model("llama"), tmp_path, cluster={"address": address}))

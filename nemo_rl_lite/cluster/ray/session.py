@@ -1,23 +1,22 @@
-"""Joins a Ray cluster, or starts one inside this run that stays on loopback."""
+"""Joins a Ray cluster, or starts an embedded one that stays on loopback."""
 
 import functools
 import os
 import secrets
 import signal
 import socket
-import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
-from unittest import mock
 
 from nemo_rl_lite.cluster.group import environment
+from nemo_rl_lite.utils.compat import ray as ray_compat
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 CONNECT_SECONDS = 10
 _EMBEDDED_ENV = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+    **ray_compat.LOOPBACK_ENV,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
@@ -27,34 +26,52 @@ def _log_level() -> str:
     return os.environ.get("RAY_LOGGER_LEVEL", "error")
 
 
-def _make_token() -> None:
-    """The one that Ray would make on first use, with a long notice."""
-    if not any(name.startswith("RAY_AUTH_") for name in os.environ):
-        with suppress(OSError):  # it exists, or Ray will say what is wrong
-            (folder := Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
-            with open(folder / "auth_token", "x", opener=functools.partial(os.open, mode=0o600)) as file:
-                file.write(secrets.token_hex(32))
+def _create_auth_token() -> None:
+    """Creates the token that Ray would otherwise create on first use, with a long notice."""
+    if any(name.startswith("RAY_AUTH_") for name in os.environ):
+        return
+    folder = Path.home() / ".ray"
+    owner_only = functools.partial(os.open, mode=0o600)
+    with suppress(OSError):  # the token exists, or Ray will say what is wrong
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with open(folder / "auth_token", "x", opener=owner_only) as file:
+            file.write(secrets.token_hex(32))
 
 
-def _start_embedded(ray: ModuleType) -> None:
-    _make_token()
-    # A signal to the whole process group, as `timeout` sends, must leave the workers to save. They still end with us.
-    apart = functools.partial(ray._private.services.ConsolePopen, start_new_session=sys.platform == "linux")
-    # Ray's API server asks cloud metadata addresses who it is, even with the dashboard and usage statistics off, and
-    # no setting stops that. We use nothing that it serves.
-    with (
-        mock.patch("ray._private.services.ConsolePopen", apart),
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
-    ):
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Undoes the SIGTERM handler that `ray.init` installs, which aborts a driver that is waiting for a result."""
+    handler = signal.getsignal(signal.SIGTERM)  # None if it was installed from C, and cannot be put back
+    try:
+        yield
+    finally:
+        # Only the main thread may set a handler, so in any other Ray has installed none.
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _start_embedded() -> None:
+    import ray
+
+    _create_auth_token()
+    with ray_compat.on_loopback(), ray_compat.without_api_server(), ray_compat.in_own_process_groups():
         ray.init("local", include_dashboard=False, logging_level=_log_level())
 
 
-def _join(ray: ModuleType, address: str) -> None:
+def _check_reachable(address: str) -> None:
+    """Raises if nothing listens at `[SCHEME://]HOST:PORT`. Ray itself would retry for many minutes."""
+    location, _, port = address.rpartition(":")
+    if not port.isdigit():  # such as "auto"
+        return
+    host = location.rpartition("/")[2].strip("[]")
+    socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
+
+
+def _join(address: str) -> None:
+    import ray
+
     try:
-        host, _, port = address.rpartition(":")
-        if port.isdigit():  # Ray itself would retry a wrong address for many minutes
-            socket.create_connection((host.rpartition("/")[2].strip("[]"), int(port)), CONNECT_SECONDS).close()
+        _check_reachable(address)
         ray.init(address, logging_level=_log_level())
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(f"cluster.address: cannot join Ray at {address!r}: {summarize(error)}") from None
@@ -62,21 +79,25 @@ def _join(ray: ModuleType, address: str) -> None:
 
 @contextmanager
 def ray_session(address: str | None) -> Iterator[str]:
-    """Yields words for which Ray this is. One that the caller has initialized is used and left running."""
+    """Connects to Ray for the length of the block, and yields a description of which Ray it is.
+
+    A Ray that the caller has initialized is used and left running. Any thread may enter the block, but the same thread
+    must leave it: on Linux, an embedded Ray's processes die with the thread that started them.
+    """
     address = address or os.environ.get("RAY_ADDRESS") or "local"
-    with environment(_EMBEDDED_ENV if address == "local" else {}):
-        import ray  # it reads the environment on import
+    is_embedded = address == "local"
+    with environment(_EMBEDDED_ENV if is_embedded else {}):
+        import ray  # only now, since it reads the environment on import
 
         if ray.is_initialized():
             yield "the Ray that this process had started"
             return
-        on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            if address == "local":
-                _start_embedded(ray)
-            else:
-                _join(ray, address)
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts a driver that is waiting for a result
-            yield "an embedded Ray" if address == "local" else f"the Ray cluster at {address}"
+            with _keeping_sigterm_handler():
+                if is_embedded:
+                    _start_embedded()
+                else:
+                    _join(address)
+            yield "an embedded Ray" if is_embedded else f"the Ray cluster at {address}"
         finally:
             ray.shutdown(wait_for_processes=True)
