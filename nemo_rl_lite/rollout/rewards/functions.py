@@ -15,22 +15,26 @@ from nemo_rl_lite.utils.errors import InputError, RunError
 from nemo_rl_lite.utils.user_code import describe_failure
 
 MAX_CONCURRENT = 64  # calls of an async function
-TIMED_OUT = object()
+TIMED_OUT = object()  # the result of a call that ran out of time
+_REPEAT_SECONDS = 0.1
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, so that the function's own handlers let it pass."""
+    """Interrupts a call. It is not an Exception, so that the function's own handlers let it pass."""
 
 
 def _call_within(seconds: float, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """A signal ends it, since a thread cannot be stopped. That repeats, in case the function swallows one."""
+    """Calls a function, and returns TIMED_OUT if it takes over `seconds`.
+
+    A signal interrupts it, since a thread cannot be stopped. The signal repeats, in case the function swallows one.
+    """
 
     def interrupt(_: int, frame: FrameType | None) -> None:
-        if frame and frame.f_code is not _call_within.__code__:  # or else the function has just ended
+        if frame and frame.f_code is not _call_within.__code__:  # otherwise the function has just returned
             raise _OutOfTime
 
     previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)
+    signal.setitimer(signal.ITIMER_REAL, seconds, _REPEAT_SECONDS)
     try:
         return function(*arguments)
     except _OutOfTime:
@@ -42,12 +46,14 @@ def _call_within(seconds: float, function: Callable[..., Any], arguments: Sequen
 
 @functools.cache
 def _event_loop() -> asyncio.Runner:
-    """One for all calls, since a client that a function keeps is bound to the loop that it first ran in."""
+    """Returns the loop that all calls share. A client that a function keeps is bound to the first loop it ran in."""
     return asyncio.Runner()
 
 
 @dataclass(frozen=True)
 class Function:
+    """Wraps a reward or an environment, sync or async, with a time limit for each call. Needs the main thread."""
+
     label: str  # such as "the reward checks.py:is_short"
     function: Callable[..., Any]
     seconds: float
@@ -57,34 +63,41 @@ class Function:
             raise InputError(f"{self.label} can be held to its time limit only in the main thread; start the run there")
 
     def call_all(self, calls: Sequence[tuple[str, tuple[Any, ...]]]) -> list[Any]:
-        """Takes each call's row, for messages, and its arguments. One that runs out of time gives TIMED_OUT."""
+        """Makes each call and returns the results in order, with TIMED_OUT for any that ran out of time.
+
+        A call is its example's place in the data, for error messages, and its arguments.
+        """
         results = []
         for place, arguments in calls:
-            with self._blaming(place):
+            with self._naming_failures(place):
                 results.append(_call_within(self.seconds, self.function, arguments))
-        if any(map(inspect.isawaitable, results)):
-            return _event_loop().run(self._await_all([place for place, _ in calls], results))
-        return results
+        if not any(inspect.isawaitable(result) for result in results):
+            return results
+        places = [place for place, _ in calls]
+        return _event_loop().run(self._await_all(places, results))
 
     async def _await_all(self, places: list[str], results: list[Any]) -> list[Any]:
-        turns = asyncio.Semaphore(MAX_CONCURRENT)
+        semaphore = asyncio.Semaphore(MAX_CONCURRENT)
 
         async def finish(place: str, result: Any) -> Any:
-            async with turns:
+            async with semaphore:
                 try:
                     async with asyncio.timeout(self.seconds):
-                        with self._blaming(place):
+                        with self._naming_failures(place):
                             return await result if inspect.isawaitable(result) else result
                 except TimeoutError:
                     return TIMED_OUT
 
-        outcomes = await asyncio.gather(*map(finish, places, results), return_exceptions=True)
-        if failure := next((outcome for outcome in outcomes if isinstance(outcome, RunError)), None):
-            raise failure
+        pending = [finish(place, result) for place, result in zip(places, results, strict=True)]
+        outcomes = await asyncio.gather(*pending, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, RunError):
+                raise outcome
         return outcomes
 
     @contextmanager
-    def _blaming(self, place: str) -> Iterator[None]:
+    def _naming_failures(self, place: str) -> Iterator[None]:
+        """Turns the function's exception into a RunError that names the function and the example."""
         try:
             yield
         except (Exception, SystemExit) as error:
