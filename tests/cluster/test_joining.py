@@ -40,8 +40,8 @@ def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeyp
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
         command = [sys.executable, "-m", "nemo_rl_lite.cli", algorithm, "--config", alone / "config.yaml"]
-        command += ["output_dir=joined"]
-        command += ["cluster.launcher=ray", f"cluster.address={address}", "cluster.num_nodes=2", *layout]
+        command += ["output_dir=joined", "cluster.launcher=ray", f"cluster.address={address}", "cluster.num_nodes=2"]
+        command += layout
         subprocess.run(command, cwd=tmp_path, check=True, timeout=180)
     for got, want in zip(read_metrics(tmp_path / "joined"), read_metrics(alone), strict=True):
         names = [name for name in want if name.startswith(("train/", "validation/"))]

@@ -107,7 +107,8 @@ def test_each_bundle_has_its_nodes_id(ray):
 
 
 def test_a_function_is_applied_to_the_actors_instance(ray, actor):
-    assert ray.get(ray_compat.apply_on(actor, lambda holder: holder.value + 1)) == 8
+    assert ray.get(ray_compat.apply_on(actor, lambda holder: holder.value)) == 7
+    assert ray.get(ray_compat.apply_on(actor, lambda holder, *args: (holder.value, args), 1, "a")) == (7, (1, "a"))
 
 
 def test_a_ping_succeeds_while_the_actor_lives_and_fails_after(ray, actor):

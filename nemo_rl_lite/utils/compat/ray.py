@@ -74,14 +74,17 @@ def bundle_node_ids(placement_group: Any) -> dict[int, str]:
     return placement_group_table(placement_group)["bundles_to_node_id"]
 
 
-def ping(actor: Any) -> Any:
+def ping(actor_handle: Any) -> Any:
     """Submits a no-op to an actor, and returns its ObjectRef. Ray adds this undocumented method to every actor."""
-    return actor.__ray_ready__.remote()
+    return actor_handle.__ray_ready__.remote()
 
 
-def apply_on(actor: Any, function: Callable[[Any], Any]) -> Any:
-    """Submits `function(instance)` to an actor, and returns its ObjectRef. Ray marks this as a developer API."""
-    return actor.__ray_call__.remote(function)
+def apply_on(actor_handle: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Submits `function(instance, *args)` to an actor, and returns its ObjectRef.
+
+    Only this developer API runs a function that is not one of the actor's methods.
+    """
+    return actor_handle.__ray_call__.remote(function, *args)
 
 
 def cause_of_death(error: Exception) -> str:
