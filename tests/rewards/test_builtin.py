@@ -1,11 +1,14 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nemo_rl_lite.algorithms.grpo.config import GRPOSection
 from nemo_rl_lite.rollout.rewards import builtin
+from nemo_rl_lite.rollout.rewards.functions import Function
+from nemo_rl_lite.utils.errors import InputError
 
 
 @pytest.mark.parametrize(
@@ -50,10 +53,20 @@ def test_exact_match_and_format():
     assert [builtin.has_format(pattern, text) for text in texts] == [1, 0, 0]
 
 
+def test_a_reward_is_refused_off_the_main_thread_before_any_call():
+    with ThreadPoolExecutor(1) as thread:
+        created = thread.submit(Function, "grpo.rewards: math", builtin.math, 1.0)
+    with pytest.raises(InputError, match=r"grpo\.rewards: math.*main thread"):
+        created.result()
+
+
 @pytest.mark.skipif("GSM8K_SOLUTIONS" not in os.environ, reason="GSM8K_SOLUTIONS names GSM8K's model solutions")
 def test_the_math_reward_agrees_with_gsm8ks_own_flags():
+    solutions = []
     with open(os.environ["GSM8K_SOLUTIONS"]) as file:
-        solutions = [(v, row["ground_truth"]) for row in map(json.loads, file) for v in row.values() if type(v) is dict]
+        for line in file:
+            example = json.loads(line)
+            solutions += [(value, example["ground_truth"]) for value in example.values() if isinstance(value, dict)]
     agreed = sum(builtin.math(one["solution"], truth) == one["is_correct"] for one, truth in solutions)
     print(f"{agreed} of {len(solutions)}")
     assert agreed >= 0.99 * len(solutions)

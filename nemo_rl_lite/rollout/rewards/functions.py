@@ -54,13 +54,15 @@ def _event_loop() -> asyncio.Runner:
 class Function:
     """Wraps a reward or an environment, sync or async, with a time limit for each call. Needs the main thread."""
 
-    label: str  # such as "the reward checks.py:is_short"
+    label: str  # such as "grpo.rewards: checks.py:is_short"
     function: Callable[..., Any]
     seconds: float
 
     def __post_init__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            raise InputError(f"{self.label} can be held to its time limit only in the main thread; start the run there")
+        if threading.current_thread() is not threading.main_thread():  # only it receives signals
+            raise InputError(
+                f"{self.label} needs the main thread to enforce grpo.reward_timeout_seconds; start the run there"
+            )
 
     def call_all(self, calls: Sequence[tuple[str, tuple[Any, ...]]]) -> list[Any]:
         """Makes each call and returns the results in order, with TIMED_OUT for any that ran out of time.
@@ -80,11 +82,13 @@ class Function:
         semaphore = asyncio.Semaphore(MAX_CONCURRENT)
 
         async def finish(place: str, result: Any) -> Any:
+            if not inspect.isawaitable(result):
+                return result
             async with semaphore:
                 try:
                     async with asyncio.timeout(self.seconds):
                         with self._naming_failures(place):
-                            return await result if inspect.isawaitable(result) else result
+                            return await result
                 except TimeoutError:
                     return TIMED_OUT
 
