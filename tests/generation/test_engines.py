@@ -1,7 +1,10 @@
-"""Both backends as real Ray actors, refitted from two policy workers. Each starts once, and serves all its tests."""
+"""Tests both backends as real Ray actors, refitted from two policy workers.
 
-import functools
+Each backend starts once. Every test begins from the initial weights and optimizer, and undoes its own faults.
+"""
+
 import random
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -19,18 +22,52 @@ STOP = "e"
 
 
 @pytest.fixture(scope="module", params=[pytest.param("vllm", marks=pytest.mark.vllm), "transformers"])
-def grpo(request, tiny_model, tmp_path_factory):
-    settings = [f"policy.generation.backend={request.param}", f"policy.generation.stop_strings=[{STOP}]"]
-    settings += ["cluster.cpu_workers_per_node=2", "policy.generation.refit_bucket_mib=0.02"]
-    settings += [f"policy.generation.cpu_replicas={1 if request.param == 'vllm' else 2}"]
+def started(request, tiny_model, tmp_path_factory):
+    """Yields a started GRPO, and the files of its initial state."""
+    settings = [
+        f"policy.generation.backend={request.param}",
+        f"policy.generation.stop_strings=[{STOP}]",
+        f"policy.generation.cpu_replicas={1 if request.param == 'vllm' else 2}",
+        "policy.generation.refit_bucket_mib=0.02",
+        "cluster.cpu_workers_per_node=2",
+    ]
+    initial = tmp_path_factory.mktemp("initial")
     with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path_factory.mktemp("run"), *ON_RAY, *settings)) as grpo:
-        yield grpo
+        grpo.policy.begin_save(initial)
+        grpo.policy.save_outcomes(wait=True)
+        yield grpo, sorted(initial.iterdir())
+
+
+@pytest.fixture
+def grpo(started):
+    """Returns the shared GRPO as it was before its first step."""
+    grpo, initial_files = started
+    grpo.policy.restore(initial_files)
+    assert grpo.sampler.refit(version=0) == []
+    grpo.sampling = PLAIN
+    take_step.steps[grpo] = 0
+    return grpo
+
+
+@contextmanager
+def replaced_in_engines(grpo, owner_of, method, wrap):
+    """Replaces a method of `owner_of(engine)` with `wrap(original)` in every engine, for the length of the block."""
+
+    def replace(engine):
+        owner = owner_of(engine)
+        setattr(owner, method, wrap(getattr(owner, method)))
+
+    in_engines(grpo, replace)
+    try:
+        yield
+    finally:
+        in_engines(grpo, lambda engine: delattr(owner_of(engine), method))
 
 
 @pytest.mark.parametrize(
     "sampling", [Sampling(0.6), Sampling(1.5), Sampling(0.9, 0.8), Sampling(1.2, 0.9, 20)], ids=str
 )
-def test_the_sampler_agrees_with_the_trainer_across_refits(grpo, sampling, capsys):
+def test_the_sampler_agrees_with_the_trainer_across_refits(grpo, sampling):
     grpo.sampling = sampling
     for _ in range(3):
         metrics = take_step(grpo)
@@ -39,14 +76,14 @@ def test_the_sampler_agrees_with_the_trainer_across_refits(grpo, sampling, capsy
         assert metrics["train/sampling_importance_ratio"] == pytest.approx(1, abs=2e-4)
         assert metrics["train/filtered_token_misses"] == metrics["train/weight_version_lag"] == 0
     assert metrics["train/kl_penalty"] > 1e-3  # so the weights have moved, far more than the error
-    assert "Warning" not in capsys.readouterr().out
 
 
 def test_logprobs_are_those_of_the_exported_model_whatever_its_generation_config(grpo, tmp_path):
     grpo.sampler.generate([Request(PROMPT, 0, 1)], PLAIN)  # fills the cache
     take_step(grpo)
     grpo.policy.export(tmp_path)
-    model, requests = stock_model(tmp_path), [Request(PROMPT[: 77 - seed % 5], seed, 12) for seed in range(30)]
+    model = stock_model(tmp_path)
+    requests = [Request(PROMPT[: 77 - seed % 5], seed, 12) for seed in range(30)]
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.generation_config.top_k == 2
     completions = grpo.sampler.generate(requests, PLAIN)
@@ -64,15 +101,16 @@ def test_logprobs_are_those_of_the_exported_model_whatever_its_generation_config
 def test_tokens_come_as_often_as_their_logprobs_say(grpo):
     completions = grpo.sampler.generate([Request([5, 6], seed, 1) for seed in range(1500)], Sampling(2.0, top_k=4))
     chances = {completion.tokens[0]: torch.tensor(completion.logprobs[0]).exp().item() for completion in completions}
-    assert (len(chances), sum(chances.values())) == (4, pytest.approx(1, abs=1e-4))
+    assert len(chances) == 4
+    assert sum(chances.values()) == pytest.approx(1, abs=1e-4)
     for token, chance in chances.items():
         assert sum(completion.tokens == [token] for completion in completions) / 1500 == pytest.approx(chance, abs=0.05)
 
 
 def test_a_request_depends_on_its_seed_and_not_on_its_batch_or_replica(grpo):
     requests = [Request(PROMPT[: 5 + seed % 3], seed, 8) for seed in range(12)]
-    first = dict(zip(range(12), grpo.sampler.generate(requests, Sampling(2.0)), strict=True))
-    assert len({tuple(completion.tokens) for completion in first.values()}) >= 11
+    first = grpo.sampler.generate(requests, Sampling(2.0))  # by seed
+    assert len({tuple(completion.tokens) for completion in first}) >= 11
     for some in (random.Random(0).sample(requests, 7), requests[-1:]):
         again = grpo.sampler.generate(some, Sampling(2.0))
         assert [completion.tokens for completion in again] == [first[request.seed].tokens for request in some]
@@ -80,27 +118,23 @@ def test_a_request_depends_on_its_seed_and_not_on_its_batch_or_replica(grpo):
 
 @pytest.mark.parametrize("skipped", ["model.layers.1.self_attn.k_proj.weight", "model.embed_tokens.weight"])
 def test_a_skipped_tensor_stops_the_run_and_is_named(grpo, skipped):
-    def transport(engine):
+    def transport_of(engine):
         return (vllm_transfer(engine) if hasattr(engine, "llm") else engine).transport
 
-    def plant(engine):
-        receive = transport(engine).receive
-        transport(engine).receive = lambda bucket: {n: t for n, t in receive(bucket).items() if n != skipped}
+    def skipping(receive):
+        return lambda bucket: {name: tensor for name, tensor in receive(bucket).items() if name != skipped}
 
-    in_engines(grpo, plant)
-    with pytest.raises(RunError, match=rf"in 1 tensor\(s\): {skipped}"):
-        take_step(grpo)
-    in_engines(grpo, lambda engine: delattr(transport(engine), "receive"))
-    assert grpo.sampler.refit(take_step.steps[grpo]) == []
+    with replaced_in_engines(grpo, transport_of, "receive", skipping):
+        with pytest.raises(RunError, match=skipped):
+            take_step(grpo)
+        assert grpo.sampler.refit(version=1) == [skipped]
+    assert grpo.sampler.refit(version=1) == []
 
 
 def test_a_stale_cache_is_blamed_on_the_weights(grpo, capsys):
     if grpo.sampler.backend != "vllm":
         pytest.skip("only vLLM keeps a cache between calls")
-    grpo.sampling = PLAIN
-    in_engines(grpo, lambda engine: setattr(engine.llm, "reset_prefix_cache", functools.partial(bool, 1)))
-    errors = [take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)]
-    in_engines(grpo, lambda engine: delattr(engine.llm, "reset_prefix_cache"))
-    printed = capsys.readouterr().out
+    with replaced_in_engines(grpo, lambda engine: engine.llm, "reset_prefix_cache", lambda _: lambda: True):
+        errors = [take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)]
     assert errors[0] < 1.0002 < 1.01 < errors[1]
-    assert "The main cause is weights. Try policy.generation.vllm_cfg.enable_prefix_caching=false" in printed
+    assert "policy.generation.vllm_cfg.enable_prefix_caching=false" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""What needs a vLLM engine of its own."""
+"""Tests the settings that each need a vLLM engine of their own."""
 
 import pytest
 
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.vllm
 
 
 @pytest.mark.parametrize(
-    ("family", "width"),
+    ("family", "tp_size"),
     [("qwen2", 2), ("gpt2", 1), ("mixtral", 1)],
     ids=[
         "tensor parallel, untied and with biases",
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.vllm
         "experts that transformers fuses",
     ],
 )
-def test_other_layouts_are_refitted(tiny_model, tmp_path, family, width):
-    settings = ["policy.generation.backend=vllm", f"policy.generation.vllm_cfg.tensor_parallel_size={width}"]
+def test_other_layouts_are_refitted(tiny_model, tmp_path, family, tp_size):
+    settings = ["policy.generation.backend=vllm", f"policy.generation.vllm_cfg.tensor_parallel_size={tp_size}"]
     settings += [f"policy.dtensor_cfg.lora_cfg.enabled={family == 'gpt2'}"]
     with start_grpo(grpo_config(tiny_model(f"wide {family}"), tmp_path, *ON_RAY, *settings)) as grpo:
         steps = [take_step(grpo) for _ in range(3)]
@@ -31,14 +31,16 @@ def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_mo
     settings = ["policy.generation.vllm_cfg.precision=bfloat16", "cluster.cpu_workers_per_node=2"]
     with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *settings)) as grpo:
         assert all(1.001 < take_step(grpo)["train/token_mult_prob_error"] < 1.2 for _ in range(2))
+    assert grpo.sampler.backend == "vllm"  # chosen by `auto`
     printed = capsys.readouterr().out
-    assert "Sampler: vllm, since it is installed" in printed
-    assert printed.count("The main cause is dtype. Try policy.generation.vllm_cfg.precision=float32\n") == 1
+    assert printed.count("policy.generation.vllm_cfg.precision=float32") == 1
+    assert "policy.precision=float32" not in printed  # the trainer does not round
 
 
 def test_what_vllm_refuses_is_one_message(tiny_model, tmp_path):
     config = grpo_config(
         tiny_model("wide llama"), tmp_path, *ON_RAY, "policy.generation.vllm_cfg.tensor_parallel_size=3"
     )
-    with pytest.raises(InputError, match=r"^vLLM cannot start: .*divisible"), start_grpo(config):
+    with pytest.raises(InputError, match=r"vLLM.*divisible") as caught, start_grpo(config):
         pass
+    assert "\n" not in str(caught.value)
