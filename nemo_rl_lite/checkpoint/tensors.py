@@ -1,7 +1,7 @@
-"""A checkpoint's tensors: one safetensors file a rank, which says where each of its parts lies in the whole.
+"""Writes and reads a checkpoint's tensors: one safetensors file for each rank, with each part's offset in the whole.
 
-torch.distributed.checkpoint keeps its index in a pickle, whose loading can run code, and plans through collectives,
-which a background thread cannot share with training.
+torch.distributed.checkpoint is not used. It keeps its index in a pickle, whose loading can run code, and it plans
+through collectives, which a background thread cannot share with training.
 """
 
 import hashlib
@@ -20,10 +20,19 @@ from torch import Tensor
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.files import sync
 
+Region = tuple[slice, ...]  # a slice for each dimension of the whole tensor
+
 
 class Part(NamedTuple):
+    """One rank's shard of a tensor, and where it starts in each dimension of the whole."""
+
     tensor: Tensor
     offset: tuple[int, ...]
+
+
+class _SavedPart(NamedTuple):
+    data: Any  # safetensors' lazy slice, which reads only what is indexed
+    region: Region
 
 
 def file_name(rank: int) -> str:
@@ -35,17 +44,24 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _checksum_or_error(path: Path) -> str | OSError:
+    try:
+        return sha256(path)
+    except OSError as error:
+        return error
+
+
 def checksums_of(files: list[Path]) -> list[str | OSError]:
-    """Each file's checksum, or what kept it from being read."""
+    """Hashes files in parallel. A file that cannot be read gives its error instead."""
     with ThreadPoolExecutor() as threads:
-        hashing = [threads.submit(sha256, file) for file in files]
-    return [error if isinstance(error := one.exception(), OSError) else one.result() for one in hashing]
+        return list(threads.map(_checksum_or_error, files))
 
 
 def write_parts(path: Path, parts: dict[str, Part]) -> str:
-    """Returns the file's checksum once it is on the disk."""
-    offsets = json.dumps({name: part.offset for name, part in parts.items()})
-    save_file({name: part.tensor for name, part in parts.items()}, path, {"offsets": offsets})
+    """Writes one rank's file, flushes it to the disk, and returns its checksum."""
+    tensors = {name: part.tensor for name, part in parts.items()}
+    offsets = {name: part.offset for name, part in parts.items()}
+    save_file(tensors, path, {"offsets": json.dumps(offsets)})
     sync(path)
     return sha256(path)
 
@@ -54,34 +70,52 @@ class Reader:
     """Reads any region of a saved tensor, from whichever ranks' parts overlap it."""
 
     def __init__(self, files: list[Path]) -> None:
-        self._parts: dict[str, list[tuple[Any, list[int]]]] = defaultdict(list)
+        self._parts: dict[str, list[_SavedPart]] = defaultdict(list)
         for path in files:
             file = safe_open(path, "pt")
-            for name, offset in json.loads(file.metadata()["offsets"]).items():
-                self._parts[name].append((file.get_slice(name), offset))
+            offsets = json.loads(file.metadata()["offsets"])
+            for name, offset in offsets.items():
+                data = file.get_slice(name)
+                region = tuple(slice(start, start + size) for start, size in zip(offset, data.get_shape(), strict=True))
+                self._parts[name].append(_SavedPart(data, region))
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts
 
     def _shape(self, name: str) -> list[int]:
-        ends = [map(sum, zip(offset, part.get_shape(), strict=True)) for part, offset in self._parts[name]]
-        return [max(along) for along in zip(*ends, strict=True)]
+        regions = [part.region for part in self._parts[name]]
+        shape = []
+        for spans in zip(*regions, strict=True):
+            shape.append(max(span.stop for span in spans))
+        return shape
 
-    def read(self, name: str, region: tuple[slice, ...] | None = None) -> Tensor:
+    def read(self, name: str, region: Region | None = None) -> Tensor:
+        """Returns a region of a tensor, by default all of it."""
         if name not in self:
             raise InputError(f"the checkpoint has no tensor {name}, which this model needs")
-        region = region or tuple(slice(0, size) for size in self._shape(name))
-        result, filled = torch.empty([span.stop - span.start for span in region]), 0
-        for part, offset in self._parts[name]:
-            spans = zip(region, offset, part.get_shape(), strict=True)
-            overlap = [(max(span.start, at), min(span.stop, at + size)) for span, at, size in spans]
-            if all(start < stop for start, stop in overlap):
-                result[_within(overlap, [span.start for span in region])] = part[_within(overlap, offset)]
-                filled += math.prod(stop - start for start, stop in overlap)
+        if not region:
+            region = tuple(slice(0, size) for size in self._shape(name))
+        result = torch.empty(_sizes(region))
+        filled = 0
+        for part in self._parts[name]:
+            overlap = _intersection(region, part.region)
+            sizes = _sizes(overlap)
+            if all(size > 0 for size in sizes):
+                result[_relative(overlap, region)] = part.data[_relative(overlap, part.region)]
+                filled += math.prod(sizes)
         if filled != result.numel():
             raise InputError(f"the checkpoint's {name} has the shape {self._shape(name)}, which is not this model's")
         return result
 
 
-def _within(overlap: list[tuple[int, int]], origin: list[int]) -> tuple[slice, ...]:
-    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(overlap, origin, strict=True))
+def _sizes(region: Region) -> list[int]:
+    return [span.stop - span.start for span in region]
+
+
+def _intersection(first: Region, second: Region) -> Region:
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+
+
+def _relative(inner: Region, outer: Region) -> Region:
+    """Expresses `inner` as an index into a tensor that holds only `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))

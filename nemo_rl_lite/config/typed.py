@@ -1,4 +1,4 @@
-"""Reads YAML as its writer meant it: keys in any letter case, and text or numbers exactly as they were typed."""
+"""Reads YAML by the schema's types: keys match in any letter case, and text and numbers stay as they were typed."""
 
 import re
 from typing import Any, get_args, get_origin
@@ -6,20 +6,30 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import BaseModel
 
+_OCTAL_OR_BASE_60 = re.compile(r"0\d+|\d+(:\d+)+")
+
 
 def _holds(annotation: Any, kind: type) -> bool:
-    arguments = get_args(annotation)[1:] if get_origin(annotation) is dict else get_args(annotation)
-    return annotation is kind or any(_holds(argument, kind) for argument in arguments)
+    """Whether a type is `kind`, or is a union or container of it."""
+    if annotation is kind:
+        return True
+    arguments = get_args(annotation)
+    if get_origin(annotation) is dict:
+        arguments = arguments[1:]  # only the values count
+    return any(_holds(argument, kind) for argument in arguments)
 
 
 def annotation_of(schema: Any, key: str) -> Any:
-    """The type of a dotted key, or None if the schema has no such key."""
+    """Returns the type of a dotted key, or None if the schema has no such key."""
+    annotation = schema
     for part in key.split("."):
-        if get_origin(schema) is dict:
-            return get_args(schema)[1]
-        field = getattr(schema, "model_fields", {}).get(part)
-        schema = field and field.annotation
-    return schema
+        if get_origin(annotation) is dict:
+            return get_args(annotation)[1]
+        field = getattr(annotation, "model_fields", {}).get(part)
+        if field is None:
+            return None
+        annotation = field.annotation
+    return annotation
 
 
 def is_section(annotation: Any) -> bool:
@@ -27,22 +37,30 @@ def is_section(annotation: Any) -> bool:
 
 
 def needs_quotes(annotation: Any, typed: str) -> bool:
-    """YAML would turn the text 1.50 into 1.5 and no into False, and the number 010 into 8."""
-    return _holds(annotation, str) or (_holds(annotation, int) and re.fullmatch(r"0\d+|\d+(:\d+)+", typed) is not None)
+    """Whether YAML could misread a value: the text 1.50 as 1.5, the text no as False, or the number 010 as 8."""
+    if _holds(annotation, str):
+        return True
+    return _holds(annotation, int) and _OCTAL_OR_BASE_60.fullmatch(typed) is not None
 
 
 def tidy(node: yaml.Node, annotation: Any) -> yaml.Node:
-    """A copy, since an alias may put one node in several places."""
+    """Lowercases the keys that the schema knows, and quotes the values that need it.
+
+    Returns a copy, since an alias may put one node in several places.
+    """
     if isinstance(node, yaml.ScalarNode):
-        quoted = not node.tag.endswith(":null") and needs_quotes(annotation, node.value)
-        return yaml.ScalarNode("tag:yaml.org,2002:str", node.value, style='"') if quoted else node
+        if node.tag.endswith(":null") or not needs_quotes(annotation, node.value):
+            return node
+        return yaml.ScalarNode("tag:yaml.org,2002:str", node.value, style='"')
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [tidy(item, annotation) for item in node.value])
     pairs = []
     for key, value in node.value:
         name = str(key.value).strip().lower()
-        if (inner := annotation_of(annotation, name)) not in (None, Any) and isinstance(key, yaml.ScalarNode):
-            key, value = yaml.ScalarNode(key.tag, name), tidy(value, inner)
+        value_annotation = annotation_of(annotation, name)
+        if value_annotation not in (None, Any) and isinstance(key, yaml.ScalarNode):
+            key = yaml.ScalarNode(key.tag, name)
+            value = tidy(value, value_annotation)
         elif is_section(annotation) and key.tag.endswith(":merge"):
             value = tidy(value, annotation)
         pairs.append((key, value))

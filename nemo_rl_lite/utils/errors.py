@@ -21,11 +21,11 @@ class InputError(ReportedError):
 
 
 class RunError(ReportedError):
-    """A run that cannot go on, for a known reason."""
+    """A run that cannot continue, for a known reason."""
 
 
 class WorkerLost(RunError):
-    """A worker died, hung or was cut off. New workers may get further."""
+    """A worker died, hung or lost its connection. A restart may recover the run."""
 
 
 class Interrupted(ReportedError):
@@ -37,6 +37,6 @@ class Interrupted(ReportedError):
 
 
 def summarize(error: BaseException) -> str:
-    """The first line of another library's error, to quote in one of ours."""
+    """Returns the first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

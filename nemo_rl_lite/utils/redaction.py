@@ -1,4 +1,4 @@
-"""Takes secrets out of text that is printed or stored."""
+"""Redacts secrets from text that is printed or stored."""
 
 import os
 import re
@@ -11,38 +11,43 @@ _FIELD = re.compile(r"(\w*_)?(secret|password|api_?key|(access|auth|hf|api)_toke
 _SHAPES = re.compile(
     r"(?P<before>://[^\s/:@]*:)[^\s/@]+(?=@)"  # a URL's password
     r"|(?P<query>[?&][\w-]{0,32}(?:token|key|sig|signature|secret|password|credential)=)[^\s&'\"]+"
-    r"|\b(?:hf_|ghp_|github_pat_|wandb_v1_|sk-(?=[\w-]{0,40}\d))[\w-]{30,}",
+    r"|\b(?:hf_|ghp_|github_pat_|wandb_v1_|sk-(?=[\w-]{0,40}\d))[\w-]{30,}",  # well-known API keys
     re.IGNORECASE,
 )
 
 
-def _variables() -> list[tuple[str, str]]:
-    """The longest first, since one may hold another. A path names a secret, and is none."""
-    found = [(name, os.environ[name]) for name in os.environ if _VARIABLE.fullmatch(name)]
-    secrets = [(name, value) for name, value in found if len(value) >= MIN_LENGTH and not os.path.exists(value)]
+def redacted(value: Any) -> Any:
+    """Returns a copy of text, or of lists and mappings that hold text, with the secrets replaced."""
+    return _redact(value, None, _secret_variables())
+
+
+def _secret_variables() -> list[tuple[str, str]]:
+    """Lists the environment's secrets as (name, value). The longest is first, since one may contain another."""
+    secrets = []
+    for name in os.environ:
+        if not _VARIABLE.fullmatch(name):
+            continue
+        value = os.environ[name]
+        if len(value) >= MIN_LENGTH and not os.path.exists(value):  # the path of a secret is not itself one
+            secrets.append((name, value))
     return sorted(secrets, key=lambda secret: -len(secret[1]))
 
 
-def redacted(value: Any) -> Any:
-    """A copy of text, or of lists and mappings that hold text."""
-    variables = _variables()
-
-    def clean(value: Any, field: object = None) -> Any:
-        if isinstance(value, dict):
-            return {key: clean(item, key) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [clean(item, field) for item in value]
-        if not isinstance(value, str):
-            return value
-        value = _SHAPES.sub(
-            lambda match: f"{match['before'] or match['query'] or ''}<secret>", _marked(value, variables)
-        )
-        return "<secret>" if _FIELD.fullmatch(str(field)) and not MARK.fullmatch(value) else value
-
-    return clean(value)
-
-
-def _marked(text: str, variables: list[tuple[str, str]]) -> str:
+def _redact(value: Any, field: object, variables: list[tuple[str, str]]) -> Any:
+    if isinstance(value, dict):
+        return {key: _redact(item, key, variables) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redact(item, field, variables) for item in value]
+    if not isinstance(value, str):
+        return value
     for name, secret in variables:
-        text = text.replace(secret, f"<secret:{name}>")
-    return text
+        value = value.replace(secret, f"<secret:{name}>")
+    value = _SHAPES.sub(_replacement, value)
+    if _FIELD.fullmatch(str(field)) and not MARK.fullmatch(value):
+        return "<secret>"
+    return value
+
+
+def _replacement(match: re.Match[str]) -> str:
+    kept = match["before"] or match["query"] or ""
+    return f"{kept}<secret>"

@@ -1,14 +1,16 @@
-"""Finds our cache, and configs/ and kernels/, which lie inside the package in a wheel and beside it in a checkout."""
+"""Locates configs/, kernels/ and the user's cache folder."""
 
 import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_ROOT = _PACKAGE.parent if (_PACKAGE.parent / "kernels" / "rms_norm.cu").exists() else _PACKAGE / "_shipped"
+_IS_CHECKOUT = (_PACKAGE.parent / "kernels" / "rms_norm.cu").exists()
+_ROOT = _PACKAGE.parent if _IS_CHECKOUT else _PACKAGE / "_shipped"  # a wheel holds them inside the package
 
 CONFIGS = _ROOT / "configs"
 KERNELS = _ROOT / "kernels"
 
 
 def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo-rl-lite", name).expanduser()
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(root, "nemo-rl-lite", name).expanduser()

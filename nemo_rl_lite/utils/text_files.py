@@ -12,30 +12,34 @@ from typing import IO, Any, TextIO
 from nemo_rl_lite.utils.errors import InputError
 
 # UTF-32's marks come first, because the little-endian one begins with UTF-16's.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextmanager
 def open_binary(path: Path) -> Iterator[io.BufferedReader]:
-    """Failures to read it, now or later, name the file."""
+    """Opens a file. A failure to read it, now or within the block, becomes an InputError that names it."""
     try:
         with open(path, "rb") as file:
             yield file
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot be read: {reason}") from None
 
 
 def _undecodable_line(stream: IO[bytes], encoding: str) -> int:
+    """Returns the number of the first line that is not valid in the encoding."""
     stream.seek(0)
-    decoder, line = codecs.getincrementaldecoder(encoding)("replace"), 1
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    line = 1
     while chunk := stream.read(1 << 20):
         before, found, _ = decoder.decode(chunk).partition("\ufffd")
         line += before.count("\n")
@@ -44,23 +48,33 @@ def _undecodable_line(stream: IO[bytes], encoding: str) -> int:
     return line
 
 
+def _marked_encoding(start: bytes) -> str | None:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    return None
+
+
 @contextmanager
 def as_text(file: io.BufferedReader, encoding: str | None = None, hint: str = "") -> Iterator[TextIO]:
-    """Unzipped, with "\\n" line ends. A byte-order mark wins over `encoding`; with neither, it must be UTF-8.
+    """Decodes a file, gzipped or not, to text with "\\n" line ends. `hint` is appended to an error's message.
 
-    Nothing is guessed, since the Windows code pages read any bytes and a wrong one changes the text unnoticed.
+    A byte-order mark overrides `encoding`; with neither, the file must be UTF-8. Nothing is guessed, since the Windows
+    code pages accept any bytes and a wrong one changes the text unnoticed.
     """
-    stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    is_gzipped = file.peek(2).startswith(_GZIP_MAGIC)
+    stream: Any = gzip.GzipFile(fileobj=file) if is_gzipped else file
     start = stream.peek(4096)
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    if b"\0" in start and not (marked or encoding):
+    encoding = _marked_encoding(start) or encoding
+    if b"\0" in start and not encoding:
         raise InputError(f"{file.name}: holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8{hint}")
-    encoding = marked or encoding or "utf-8"
+    encoding = encoding or "utf-8"
     text = io.TextIOWrapper(stream, encoding)
     try:
         yield text
     except UnicodeError:
-        line, name = _undecodable_line(stream, encoding), encoding.upper().removesuffix("-SIG")
+        line = _undecodable_line(stream, encoding)
+        name = encoding.upper().removesuffix("-SIG")
         raise InputError(f"{file.name}, line {line}: not {name} text; save the file as UTF-8{hint}") from None
     finally:
         if not text.closed:
