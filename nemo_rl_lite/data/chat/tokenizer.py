@@ -24,12 +24,13 @@ _TEMPLATES = {
     ),
     "passthrough": "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}",
 }
-_BREAK = "\ufdd0\ufdef"  # noncharacters, which Unicode keeps for a program's own use
+_MARKER = "\ufdd0\ufdef"  # noncharacters, which Unicode keeps for a program's own use
 
 
 def leading_bos(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The BOS token's text if the tokenizer puts one before a text, or else nothing."""
-    return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
+    """Returns the BOS token's text if the tokenizer starts each text with it, and else the empty string."""
+    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return tokenizer.bos_token if adds_bos else ""
 
 
 def load_tokenizer(config: PolicyConfig) -> PreTrainedTokenizerBase:
@@ -45,11 +46,13 @@ def load_tokenizer(config: PolicyConfig) -> PreTrainedTokenizerBase:
 
 
 def with_template(tokenizer: PreTrainedTokenizerBase, template: str | None) -> PreTrainedTokenizerBase:
+    """Sets the tokenizer's chat template from a built-in name, Jinja text or a file's path. None keeps its own."""
     if not (template or tokenizer.chat_template):
         say('Template: "User: ... Assistant: ...", as the tokenizer has none; policy.tokenizer.chat_template sets one')
         template = "plain"
     if template in _TEMPLATES:
-        tokenizer.chat_template = ("{{ bos_token }}" if leading_bos(tokenizer) else "") + _TEMPLATES[template]
+        bos = "{{ bos_token }}" if leading_bos(tokenizer) else ""
+        tokenizer.chat_template = bos + _TEMPLATES[template]
     elif template:
         is_jinja = "{{" in template or "{%" in template
         tokenizer.chat_template = template if is_jinja else read_text(Path(template).expanduser())
@@ -57,53 +60,62 @@ def with_template(tokenizer: PreTrainedTokenizerBase, template: str | None) -> P
 
 
 class TextGuard:
-    """Tokenizes text in which a user's "<|im_end|>" stays letters while the template's is the token.
+    """Tokenizes text so that a user's "<|im_end|>" stays plain text, while the template's becomes the special token.
 
-    A tokenizer finds special tokens before it normalizes. So `escape` breaks the user's with a mark, and a copy of
-    the tokenizer that deletes the mark as it normalizes never sees them whole.
+    A tokenizer finds special tokens before it normalizes. So `escape` splits the user's with a marker, and `ids` uses a
+    copy of the tokenizer whose normalizer deletes the marker. Users' text never becomes one of the `reserved` ids.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Collection[int]) -> None:
-        self._tokenizer, self._reserved = tokenizer, set(reserved)
+        self._tokenizer = tokenizer
+        self._reserved = set(reserved)
         added = tokenizer.added_tokens_decoder
-        self._texts = sorted((added[index].content for index in reserved), key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, self._texts)) or "(?!)")
-        self._inside = re.compile(f"(?={self._pattern.pattern})(.)", re.DOTALL)  # also those that overlap
+        longest_first = sorted((added[index].content for index in reserved), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # (?!) matches nothing
+        self._first_character = re.compile(f"(?={self._pattern.pattern})(.)", re.DOTALL)  # finds overlapping ones too
         self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
 
     def escape(self, value: Any) -> Any:
-        """Every text in nested lists and objects."""
-        if isinstance(value, str):
-            return self._inside.sub(rf"\1{_BREAK}", value) if self._pattern.search(value) else value
+        """Puts the marker inside each reserved token's text, in a string or in nested lists and dicts."""
+        if isinstance(value, str) and self._pattern.search(value):
+            return self._first_character.sub(rf"\1{_MARKER}", value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        return value
 
     @functools.cached_property
-    def _unbreaking(self) -> Tokenizer:
+    def _unescaping_backend(self) -> Tokenizer:
+        """A copy of the tokenizer that deletes the marker after it has looked for reserved tokens."""
         if self._backend is None:
             raise BadExample("holds a special token's text, which this kind of tokenizer cannot keep as text")
         definition = json.loads(self._backend.to_str())
-        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, definition["normalizer"]]
-        definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        steps = [{"type": "Replace", "pattern": {"String": _MARKER}, "content": ""}]
+        if definition["normalizer"]:
+            steps.append(definition["normalizer"])
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in definition["added_tokens"]:
-            token["normalized"] &= token["id"] not in self._reserved
+            if token["id"] in self._reserved:
+                token["normalized"] = False  # or it would be matched once the marker is gone
         return Tokenizer.from_str(json.dumps(definition))
 
     def ids(self, text: str) -> list[int]:
-        """With no BOS or EOS of the tokenizer's own, since a template writes those."""
+        """Tokenizes escaped text. No BOS or EOS is added, since the template writes those."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadExample("holds half of a UTF-16 surrogate pair, which is not text") from None
-        if _BREAK not in text:
+        if _MARKER not in text:
             if self._backend:
                 return self._backend.encode(text, add_special_tokens=False).ids
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        ids = self._unbreaking.encode(text, add_special_tokens=False).ids
-        if sum(index in self._reserved for index in ids) > len(self._pattern.findall(text)):
+        ids = self._unescaping_backend.encode(text, add_special_tokens=False).ids
+        reserved_in_ids = sum(token in self._reserved for token in ids)
+        reserved_in_text = len(self._pattern.findall(text))
+        if reserved_in_ids > reserved_in_text:
             raise BadExample("holds a special token's text, which this tokenizer has no other way to spell")
         return ids

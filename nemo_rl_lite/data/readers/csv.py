@@ -15,26 +15,50 @@ from nemo_rl_lite.utils.terminal import say
 HEADER_LINES = 20  # the header is looked for among this many
 _OPENING = re.compile(r"""(\[\s*)?\{\s*["']""")
 _KEY = re.compile(r"""["']\s*(role|from|rank|content|value|completion)\s*["']\s*:""", re.IGNORECASE)
-_KEYS_OF_MESSAGES = {"role", "content"}, {"from", "value"}, {"rank", "completion"}
+_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"}, {"rank", "completion"})
+_BAD_QUOTES = 'a quoted cell does not end where it should; a " inside one is ""'
 
 
-def _find_header(lines: list[str], separators: str, known: Collection[str]) -> tuple[int, str]:
-    """The header's index, and the separator."""
+def _find_header(lines: list[str], separators: str, known_columns: Collection[str]) -> tuple[int, str]:
+    """Returns the header's index in `lines`, and the separator. A tie goes to the earlier line and separator."""
 
-    def merit(choice: tuple[int, str]) -> tuple[int, int]:
-        names = {plain_name(cell.strip(' "\n')) for cell in lines[choice[0]].split(choice[1])} - {""}
-        found = len(names.intersection(known))
-        return found, len(names) if found or choice[0] == 0 else 0
+    def score(choice: tuple[int, str]) -> tuple[int, int]:
+        index, separator = choice
+        names = {plain_name(cell.strip(' "\n')) for cell in lines[index].split(separator)}
+        names.discard("")
+        known_names = names.intersection(known_columns)
+        if index > 0 and not known_names:  # only the first line can be a header of unknown names
+            return 0, 0
+        return len(known_names), len(names)
 
-    return max(itertools.product(range(len(lines)), separators), key=merit)
+    return max(itertools.product(range(len(lines)), separators), key=score)
+
+
+def _has_spaces_after_separators(header_line: str, separator: str) -> bool:
+    """Whether the header is typed as "a, b, c". The cells then are too, and those spaces are not data."""
+    later_names = header_line.split(separator)[1:]
+    return bool(later_names) and all(name.startswith(" ") for name in later_names)
+
+
+def _check_no_repeats(header: list[str], place: str) -> None:
+    names = [plain_name(column) for column in header if column.strip()]
+    if len(set(names)) < len(names):
+        raise InputError(f"{place}: the column {max(names, key=names.count)!r} is there twice")
+
+
+def _holds_messages(cell: str) -> bool:
+    if not _OPENING.match(cell):
+        return False
+    keys = {key.lower() for key in _KEY.findall(cell)}
+    return any(pair <= keys for pair in _MESSAGE_KEYS)
 
 
 def _cell_value(cell: str) -> Any:
-    """A cell can hold messages, as JSON or as the Python that pandas writes. Other JSON stays text."""
-    keys = {key.lower() for key in _KEY.findall(cell)} if _OPENING.match(cell) else set()
-    if not any(pair <= keys for pair in _KEYS_OF_MESSAGES):
+    """Parses a cell that holds messages, as JSON or as the Python that pandas writes. Other JSON stays text."""
+    if not _holds_messages(cell):
         return cell
-    if not isinstance(value := parse_json(cell), BadExample):
+    value = parse_json(cell)
+    if not isinstance(value, BadExample):
         return value
     try:
         return ast.literal_eval(cell)
@@ -42,55 +66,58 @@ def _cell_value(cell: str) -> Any:
         raise BadExample(f"a cell begins like a list of messages, but {value}") from None
 
 
-def _row(header: list[str], cells: list[str], separator: str) -> Any:
-    if any(cell.strip() for cell in cells[len(header) :]) or len(cells) < len(header):
+def _row_value(header: list[str], cells: list[str], separator: str) -> Any:
+    """Returns a row's fields by column name, or a BadExample."""
+    has_extra_cells = any(cell.strip() for cell in cells[len(header) :])
+    if has_extra_cells or len(cells) < len(header):
         return BadExample(
             f"has {len(cells)} cell(s) under {len(header)} column(s); a cell that holds {separator!r} needs quotes"
         )
     try:
-        return within_limits(
-            {name: _cell_value(cell) for name, cell in zip(header, cells, strict=False) if name.strip()}
-        )
+        fields = {column: _cell_value(cell) for column, cell in zip(header, cells, strict=False) if column.strip()}
     except BadExample as problem:
         return problem
+    return within_limits(fields)
 
 
 def _bounded_lines(name: str, text: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
+    lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
         if len(line) > MAX_CHARACTERS:
             raise InputError(f"{name}, line {number}: {TOO_LARGE}")
         yield line.removeprefix("\ufeff")
 
 
-def read_csv(name: str, text: TextIO, known: Collection[str]) -> Iterator[Row]:
+def read_csv(name: str, text: TextIO, known_columns: Collection[str]) -> Iterator[Row]:
+    """Yields the rows under the header. Blank rows and repeats of the header are skipped."""
     csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
     lines = _bounded_lines(name, text)
     top = list(itertools.islice(lines, HEADER_LINES))
-    skipped, separator = _find_header(top, "\t,;|" if ".tsv" in name.lower() else ",;\t|", known)
-    if any(line.strip(f' "\n{separator}') for line in top[:skipped]):
-        say(f"Data: the header of {name} is on line {skipped + 1}; what is above it is left out")
-    # Where every name in the header has a space before it, the cells were typed that way too.
-    spaced = separator in top[skipped] and all(part.startswith(" ") for part in top[skipped].split(separator)[1:])
+    separators = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
+    header_index, separator = _find_header(top, separators, known_columns)
+    header_line = header_index + 1
+    if any(above.strip(f' "\n{separator}') for above in top[:header_index]):
+        say(f"Data: the header of {name} is on line {header_line}; what is above it is left out")
+
     reader = csv.reader(
-        itertools.chain(top[skipped:], lines), delimiter=separator, skipinitialspace=spaced, strict=True
+        itertools.chain(top[header_index:], lines),
+        delimiter=separator,
+        skipinitialspace=_has_spaces_after_separators(top[header_index], separator),
+        strict=True,
     )
-    line = skipped + 1
+    line = header_line  # where the row being read starts; a row can span lines
     try:
         header = next(reader)
         while header and not header[-1].strip():
             header.pop()
-        names = [plain_name(column) for column in header if column.strip()]
-        if len(set(names)) < len(names):
-            raise InputError(f"{name}, line {line}: the column {max(names, key=names.count)!r} is there twice")
-        line = skipped + reader.line_num + 1
+        _check_no_repeats(header, f"{name}, line {line}")
+        line = header_line + reader.line_num
         for cells in reader:
             if cells[: len(header)] == header:
                 say(f"Data: {name}, line {line} repeats the header, and is left out")
             elif any(cell.strip() for cell in cells):
-                yield Row(f"{name}, line {line}", _row(header, cells, separator))
-            line = skipped + reader.line_num + 1
+                yield Row(f"{name}, line {line}", _row_value(header, cells, separator))
+            line = header_line + reader.line_num
     except csv.Error as error:
-        problem = (
-            TOO_LARGE if "limit" in str(error) else 'a quoted cell does not end where it should; a " inside one is ""'
-        )
+        problem = TOO_LARGE if "limit" in str(error) else _BAD_QUOTES  # csv has one error class for both
         raise InputError(f"{name}, line {line}: {problem}") from None

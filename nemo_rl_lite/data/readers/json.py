@@ -1,4 +1,8 @@
-"""Streams rows from JSON Lines, a JSON array, or JSON objects that each span lines."""
+"""Streams rows from JSON Lines, a JSON array, or JSON objects that each span lines.
+
+ijson is not used for arrays. It gives no line numbers for messages, does not bound a row's size, and does not keep a
+number as it was written.
+"""
 
 import json
 import re
@@ -8,17 +12,17 @@ from typing import Any, TextIO
 from nemo_rl_lite.data.readers.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, BadExample, Row, Written, within_limits
 from nemo_rl_lite.utils.errors import InputError
 
-_GAP = re.compile(r"[\s\ufeff]*")  # a byte-order mark too, which joining two files leaves in the middle
-_GAP_IN_ARRAY = re.compile(r"[\s,]*")
+_DOCUMENT_START = re.compile(r"\s*(\[|\{[ \t]*\n)")  # an array, or an object that spans lines
+_ROW_START = re.compile(r"[^\s\ufeff]")  # joining two files leaves a byte-order mark in the middle
+_ROW_START_IN_ARRAY = re.compile(r"[^\s,]")
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise ValueError(f"the field {name!r} is there twice")
-            seen.add(name)
+    fields = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"the field {name!r} is there twice")
+        fields[name] = value
     return fields
 
 
@@ -32,7 +36,7 @@ def _reason(error: Exception) -> str:
 
 
 def parse_json(text: str) -> Any:
-    """The value, or a BadExample."""
+    """Parses one value. If it is invalid or over the limits, returns a BadExample."""
     try:
         return within_limits(_DECODER.decode(text))
     except (ValueError, RecursionError) as error:
@@ -40,49 +44,94 @@ def parse_json(text: str) -> Any:
 
 
 def _read_lines(name: str, text: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
+    lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
         if len(line) > MAX_CHARACTERS:
             yield Row(f"{name}, line {number}", BadExample(TOO_LARGE))
-            while line and not line.endswith("\n"):
+            while line and not line.endswith("\n"):  # skip the rest of it
                 line = text.readline(MAX_CHARACTERS)
-        elif line := line.strip().removeprefix("\ufeff"):
+            continue
+        line = line.strip().removeprefix("\ufeff")
+        if line:
             yield Row(f"{name}, line {number}", parse_json(line))
 
 
-def _read_document(name: str, text: TextIO) -> Iterator[Row]:
-    """After a syntax error here there is no telling where the next row starts, so none can be skipped."""
-    window = text.read(2 * MAX_CHARACTERS)
-    in_array = window.lstrip().startswith("[")
-    gap, at = (_GAP_IN_ARRAY, window.index("[") + 1) if in_array else (_GAP, 0)
-    line, counted, number = 1, 0, 0
-    while match := gap.match(window, at):
-        at = match.end()
-        line, counted = line + window.count("\n", counted, at), at
-        if len(window) - at <= MAX_CHARACTERS and (more := text.read(MAX_CHARACTERS)):  # so that a whole row is in view
-            window, at, counted = window[at:] + more, 0, 0
-            continue
-        if at == len(window):
-            break
-        if in_array and window[at] == "]":
-            if window[at + 1 :].strip():
-                raise InputError(f"{name}, line {line}: more text follows the array; each row should be an object")
-            return
+class _Window:
+    """A sliding view of a JSON document, long enough to hold any row that is within the size limit."""
+
+    def __init__(self, name: str, stream: TextIO) -> None:
+        self._name = name
+        self._stream = stream
+        self.text = stream.read(2 * MAX_CHARACTERS)
+        self.position = 0
+        self._line = 1  # of `position`
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def move_to(self, position: int) -> None:
+        self._line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def find(self, pattern: re.Pattern[str]) -> str:
+        """Moves to the next character that matches and returns it, or "" at the end of the document."""
+        while True:
+            match = pattern.search(self.text, self.position)
+            self.move_to(match.start() if match else len(self.text))
+            if not self._refill():
+                return match[0] if match else ""
+
+    def _refill(self) -> bool:
+        """Reads on if a whole row might not be in view. Returns whether there was more to read."""
+        if len(self.text) - self.position > MAX_CHARACTERS:
+            return False
+        more = self._stream.read(MAX_CHARACTERS)
+        if not more:
+            return False
+        self.text = self.text[self.position :] + more
+        self.position = 0
+        return True
+
+    def decode(self) -> Any:
+        """Parses the value at the position, and moves past it."""
         try:
-            value, at = _DECODER.raw_decode(window, at)
+            value, end = _DECODER.raw_decode(self.text, self.position)
         except (ValueError, RecursionError) as error:
-            end = getattr(error, "pos", at)
-            cut_off = len(window) - at > MAX_CHARACTERS and (
-                end - at > MAX_CHARACTERS - 8 or "Unterminated" in str(error)
-            )
-            line += 0 if cut_off else window.count("\n", at, end)
-            raise InputError(f"{name}, line {line}: {TOO_LARGE if cut_off else _reason(error)}") from None
+            error_position = getattr(error, "pos", self.position)
+            is_full = len(self.text) - self.position > MAX_CHARACTERS
+            # The error of a value that the window cuts short lies a few characters back, or at its opening quote.
+            ran_out = error_position - self.position > MAX_CHARACTERS - 8 or "Unterminated" in str(error)
+            if is_full and ran_out:
+                raise InputError(f"{self.place}: {TOO_LARGE}") from None
+            self.move_to(error_position)
+            raise InputError(f"{self.place}: {_reason(error)}") from None
+        self.move_to(end)
+        return value
+
+
+def _read_document(name: str, text: TextIO) -> Iterator[Row]:
+    """Yields an array's items, or a series of objects. A syntax error is fatal, since it hides the next row's start."""
+    window = _Window(name, text)
+    in_array = window.text.lstrip().startswith("[")
+    if in_array:
+        window.move_to(window.text.index("[") + 1)
+    row_start = _ROW_START_IN_ARRAY if in_array else _ROW_START
+    number = 0
+    while character := window.find(row_start):
+        if in_array and character == "]":
+            if window.text[window.position + 1 :].strip():
+                raise InputError(f"{window.place}: more text follows the array; each row should be an object")
+            return
         number += 1
-        yield Row(f"{name}, line {line} (row {number})", within_limits(value))
+        place = f"{window.place} (row {number})"
+        yield Row(place, within_limits(window.decode()))
     if in_array:
         raise InputError(f"{name}: the array is never closed, so the file may be cut short")
 
 
 def read_json(name: str, text: TextIO, start: str) -> Iterator[Row]:
-    """`start` is the text's beginning, which tells the kinds apart."""
-    is_document = re.match(r"\s*(\[|\{[ \t]*\n)", start)
-    return _read_document(name, text) if is_document else _read_lines(name, text)
+    """Yields the rows of any of the three forms. `start` is the text's beginning, which tells them apart."""
+    if _DOCUMENT_START.match(start):
+        return _read_document(name, text)
+    return _read_lines(name, text)

@@ -1,4 +1,4 @@
-"""A row as a reader gives it, and the limits on its size."""
+"""A row of a user's file as the readers yield it, the limits on its size, and how its fields are looked up."""
 
 import functools
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ TOO_DEEP = f"is nested more deeply than the limit of {MAX_DEPTH} levels"
 
 
 class BadExample(Exception):
-    """What is wrong with one row. The caller adds where it is."""
+    """Says why a row cannot become an example. The caller adds the row's place."""
 
 
 @dataclass(frozen=True)
 class Row:
-    place: str
-    value: Any  # a BadExample where it could not be parsed
+    place: str  # for messages, such as "a.jsonl, line 3"
+    value: Any  # a BadExample if it could not be parsed
 
 
 class Written(float):
@@ -28,42 +28,65 @@ class Written(float):
 
 
 def within_limits(value: Any) -> Any:
-    """The value, or a BadExample in its place."""
-    level, size = [value], 0
+    """Returns the value, or a BadExample if it is too large or too deeply nested."""
+    level = [value]  # breadth first, since recursion would overflow on a deep value
+    size = 0
     for _ in range(MAX_DEPTH + 1):
-        size += sum(len(item) if isinstance(item, str | bytes) else 1 for item in level)
-        if size > MAX_CHARACTERS:
-            return BadExample(TOO_LARGE)
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [inner for items in nested for inner in items]):
+        next_level: list[Any] = []
+        for item in level:
+            size += len(item) if isinstance(item, str | bytes) else 1
+            if size > MAX_CHARACTERS:
+                return BadExample(TOO_LARGE)
+            if isinstance(item, dict):
+                next_level.extend(item.values())
+            elif isinstance(item, list):
+                next_level.extend(item)
+        if not next_level:
             return value
+        level = next_level
     return BadExample(TOO_DEEP)
 
 
 def size_of(value: Any) -> int:
-    """Roughly, in characters."""
-    if isinstance(value, dict | list):
-        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    """Estimates a value's size in characters."""
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list):
+        return sum(map(size_of, value))
     return len(value) if isinstance(value, str | bytes) else 1
 
 
 def kind_of(value: Any) -> str:
-    """For messages."""
-    if isinstance(value, bool) or value is None:
-        return "null" if value is None else str(value).lower()
-    kinds: dict[type, str] = {str: "text", list: "a list" if value else "an empty list", dict: "an object"}
-    return kinds.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
+    """Names a value's type, for messages."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return "a number"
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, list):
+        return "a list" if value else "an empty list"
+    if isinstance(value, dict):
+        return "an object"
+    return type(value).__name__
 
 
 @functools.lru_cache(maxsize=1024)
 def plain_name(name: Any) -> str:
-    """Names of fields and roles match in any letter case and with stray spaces."""
-    return "_".join(str(name).replace("\ufeff", "").casefold().split())
+    """Normalizes the name of a field or a role, so that letter case and stray spaces do not matter."""
+    words = str(name).replace("\ufeff", "").casefold().split()
+    return "_".join(words)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value != value  # pandas writes NaN for null
 
 
 def lookup(fields: dict[str, Any], *names: str) -> Any:
-    """The value under one of the plain names. Null, and the NaN that pandas writes for it, count as missing."""
-    keys = [key for key, value in fields.items() if plain_name(key) in names and value is not None and value == value]
+    """Returns the value of the field that has one of these plain names, or None if it is missing, null or NaN."""
+    keys = [key for key, value in fields.items() if plain_name(key) in names and not _is_missing(value)]
     if len(keys) > 1:
         raise BadExample(f"the fields {keys[0]!r} and {keys[1]!r} mean the same; keep one")
     return fields[keys[0]] if keys else None
