@@ -15,7 +15,7 @@ from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 SOURCE = "logprobs.cu"
 CHUNK_ELEMENTS = 1 << 25  # 128 MiB of fp32 logits
 GPU_CHUNK_ELEMENTS = 1 << 28  # larger, since each chunk reads and writes the weight's whole gradient
-MIN_CHUNK_TOKENS = 256  # with fewer, reading the weight costs more than the matmul
+MIN_CHUNK_ROWS = 256  # of logits, one a token; with fewer, reading the weight costs more than the matmul
 
 
 class TokenLogprobs(NamedTuple):
@@ -48,12 +48,12 @@ class LogitTransform:
         return logits
 
 
-def _operand(tensor: Tensor) -> Tensor:
+def matmul_operand(tensor: Tensor) -> Tensor:
     """Prepares a matmul's operand. Only CUDA gives an fp32 result from bf16; elsewhere an upcast gives the same."""
     return tensor if tensor.is_cuda else tensor.float()
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
     """Computes the head's transformed logits: (tokens, vocabulary), in fp32."""
     logits = matmul(hidden, weight.T)
     if bias is not None:
@@ -62,13 +62,13 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Logi
 
 
 def _chunks(tokens: int, vocabulary: int, elements: int) -> list[slice]:
-    """Splits the tokens evenly into chunks of at most `elements` logits, or MIN_CHUNK_TOKENS tokens if that is more."""
-    max_tokens = max(MIN_CHUNK_TOKENS, elements // vocabulary)
+    """Splits the tokens evenly into chunks of at most `elements` logits, or MIN_CHUNK_ROWS tokens if that is more."""
+    max_tokens = max(MIN_CHUNK_ROWS, elements // vocabulary)
     count = math.ceil(tokens / max_tokens)
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
-def _head_chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def head_chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     """Splits the tokens into the chunks whose logits the head computes at once."""
     elements = GPU_CHUNK_ELEMENTS if hidden.is_cuda else CHUNK_ELEMENTS
     return _chunks(len(hidden), len(weight), elements)
@@ -154,11 +154,11 @@ class _HeadFunction(torch.autograd.Function):
         missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
         dtype = hidden.dtype
-        hidden = _operand(hidden)
-        weight = _operand(weight.to(dtype))
+        hidden = matmul_operand(hidden)
+        weight = matmul_operand(weight.to(dtype))
 
-        for chunk in _head_chunks(hidden, weight):
-            logits = _logits(hidden[chunk], weight, bias, transform)
+        for chunk in head_chunks(hidden, weight):
+            logits = head_logits(hidden[chunk], weight, bias, transform)
             logits = _apply_temperature(logits, sampling)
             chunk_targets = targets[chunk, None]
             if sampling.filters:
@@ -190,14 +190,14 @@ class _HeadFunction(torch.autograd.Function):
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         parameter_dtype = weight.dtype
         dtype = hidden.dtype
-        hidden = _operand(hidden)
-        weight = _operand(weight.to(dtype))
+        hidden = matmul_operand(hidden)
+        weight = matmul_operand(weight.to(dtype))
         # If only the matmuls read d_logits, the kernel can write it in their dtype.
         only_matmuls_follow = not sampling.filters and transform.softcap is None and bias is None
         d_dtype = weight.dtype if only_matmuls_follow else torch.float32
 
-        for chunk in _head_chunks(hidden, weight):
-            logits = _logits(hidden[chunk], weight, bias, transform)
+        for chunk in head_chunks(hidden, weight):
+            logits = head_logits(hidden[chunk], weight, bias, transform)
             chunk_targets = targets[chunk, None]
             softcap_derivative = _softcap_derivative(logits, transform.softcap)
             logits = _apply_temperature(logits, sampling)

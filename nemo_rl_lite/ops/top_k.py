@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.logprobs import LogitTransform, _head_chunks, _logits, _operand
+from nemo_rl_lite.ops.logprobs import LogitTransform, head_chunks, head_logits, matmul_operand
 
 
 class TopK(NamedTuple):
+    """Each token's k largest logits."""
+
     logits: Tensor  # fp32 (tokens, k), largest first
     token_ids: Tensor  # (tokens, k)
     log_normalizer: Tensor  # (tokens,): over the whole vocabulary, so a logit minus this is a logprob
@@ -16,17 +18,22 @@ class TopK(NamedTuple):
 
 @torch.no_grad()
 def top_k_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, k: int) -> TopK:
-    """Projects `hidden` (tokens, features) by `weight` (vocabulary, features), and keeps each token's top k."""
+    """Computes each token's k largest logits, without a gradient.
+
+    hidden: (tokens, hidden). weight: (vocabulary, hidden). bias: (vocabulary,).
+    """
     result = TopK(
         logits=hidden.new_empty(len(hidden), k, dtype=torch.float32),
         token_ids=hidden.new_empty(len(hidden), k, dtype=torch.int64),
         log_normalizer=hidden.new_empty(len(hidden), dtype=torch.float32),
     )
-    weight = _operand(weight.to(hidden.dtype))
-    hidden = _operand(hidden)
-    for chunk in _head_chunks(hidden, weight):
-        logits = _logits(hidden[chunk], weight, bias, transform)
-        result.logits[chunk], result.token_ids[chunk] = logits.topk(k)
+    weight = matmul_operand(weight.to(hidden.dtype))
+    hidden = matmul_operand(hidden)
+    for chunk in head_chunks(hidden, weight):
+        logits = head_logits(hidden[chunk], weight, bias, transform)
+        top = logits.topk(k)
+        result.logits[chunk] = top.values
+        result.token_ids[chunk] = top.indices
         result.log_normalizer[chunk] = logits.logsumexp(1)
-        del logits  # or two chunks would be held at once
+        del logits  # or two chunks would be in memory at once
     return result

@@ -53,14 +53,14 @@ SIZES = st.sampled_from([1, 2, 5, 6, 7, 16, 47, 64, 65, 130, 385, 800])
 
 @seeded
 @given(SIZES, SIZES, SIZES, st.booleans(), st.booleans())
-def test_a_product_is_near_fp64_in_every_layout(m, n, k, flip_a, flip_b):
+def test_a_matmul_is_near_fp64_in_every_layout(m, n, k, flip_a, flip_b):
     a, b, c = noise((m, k), (k, n), (m, n))
     a, b = (matrix.T.contiguous().T if flip else matrix for matrix, flip in ((a, flip_a), (b, flip_b)))
     exact = a.double() @ b.double()
     assert_near([matmul(a, b), matmul(a, b, add_to=c.clone())], [exact, exact + c])
 
 
-def test_a_product_takes_slices_and_broadcasts_and_refuses_a_mismatch():
+def test_a_matmul_takes_slices_and_broadcasts_and_refuses_a_mismatch():
     a, b = noise((40, 60), (60, 90))
     for left, right in ((a[::2, ::3], b[:20, 5:]), (a[:1].expand(9, 60), b[:, :1].expand(60, 7)), (a[:, :1], b[:1])):
         assert_near([matmul(left, right)], [left.double() @ right.double()])
@@ -68,7 +68,7 @@ def test_a_product_takes_slices_and_broadcasts_and_refuses_a_mismatch():
         matmul(a, b[1:])
 
 
-def test_a_rows_product_depends_on_neither_its_neighbours_nor_threads():
+def test_a_tokens_matmul_depends_on_neither_its_neighbours_nor_threads():
     a, b = noise((131, 900), (700, 900))
     with threads(3):
         together = matmul(a, b.T)
@@ -147,7 +147,7 @@ def test_the_head_is_near_fp64(vocabulary):
     inputs, targets = noise((9, 8), (vocabulary, 8)), torch.arange(9) * 7919 % vocabulary
     exact = both_ways(lambda h, w: -F.cross_entropy(h @ w.T, targets, reduction="none"), inputs, torch.float64)
     assert_near(both_ways(lambda h, w: token_logprobs(h, w, None, targets, LogitTransform()).logprobs, inputs), exact)
-    with pytest.raises(IndexError, match="each row needs a target"):
+    with pytest.raises(IndexError, match="each token needs a target"):
         token_logprobs(*inputs, None, targets + vocabulary, LogitTransform())
 
 

@@ -60,19 +60,19 @@ def assert_near_dequantized(results, x, weight, bias, dy, scales):
     unit, formats = torch.finfo(x.dtype).eps, (FORWARD, FORWARD, GRADIENT)
     rounded = [nearest(t.double() * s, f) / s for t, s, f in zip((x, weight, dy), scales, formats, strict=True)]
 
-    def products(x8, weight8, dy8, bias, dy):
+    def matmuls(x8, weight8, dy8, bias, dy):
         rows, dy_rows = x8.reshape(-1, x8.shape[-1]), dy8.reshape(-1, dy8.shape[-1])
         return x8 @ weight8.T + bias, dy8 @ weight8, dy_rows.T @ rows, dy.reshape(dy_rows.shape).sum(0)
 
     terms = *rounded, bias.double(), dy.double()
-    for got, want, size in zip(results, products(*terms), products(*(t.abs() for t in terms)), strict=True):
+    for got, want, size in zip(results, matmuls(*terms), matmuls(*(t.abs() for t in terms)), strict=True):
         assert (got.shape, got.dtype) == (want.shape, x.dtype)
         assert ((got.double() - want).abs() <= unit * want.abs() + 1e-6 * size).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", LINEAR_SHAPES, ids=str)
-def test_all_three_products_are_those_of_the_dequantized_operands(shape, dtype):
+def test_all_three_matmuls_are_those_of_the_dequantized_operands(shape, dtype):
     inputs = linear_inputs(shape, dtype)
     assert_near_dequantized(run_linear(*inputs)[0], *inputs)
 
@@ -84,7 +84,7 @@ def test_a_misplaced_scale_would_be_noticed():
 
 
 @pytest.fixture
-def products(monkeypatch):
+def matmuls(monkeypatch):
     """The operands' dtypes in each call of torch._scaled_mm, which here refuses whatever CUDA refuses."""
     calls, real = [], torch._scaled_mm
 
@@ -103,18 +103,18 @@ def products(monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", LINEAR_SHAPES, ids=str)
-def test_the_products_are_ones_that_cuda_takes(products, shape, dtype):
+def test_the_matmuls_are_ones_that_cuda_takes(matmuls, shape, dtype):
     run_linear(*linear_inputs(shape, dtype))
-    assert products == [(FORWARD, FORWARD), (GRADIENT, FORWARD), (GRADIENT, FORWARD)]
+    assert matmuls == [(FORWARD, FORWARD), (GRADIENT, FORWARD), (GRADIENT, FORWARD)]
 
 
 @pytest.mark.parametrize(("trained", "count"), [(0, 2), (1, 2), (2, 1)], ids=["x", "weight", "bias"])
-def test_a_frozen_operand_costs_no_product_and_is_still_recorded(products, trained, count):
+def test_a_frozen_operand_costs_no_matmul_and_is_still_recorded(matmuls, trained, count):
     *operands, dy, scales = linear_inputs(RAGGED, torch.float32)
     operands[trained].requires_grad_()
     records = []
     fp8_linear(*operands, scales, lambda *three: records.append(three)).backward(dy)
-    assert (len(products), len(records)) == (count, 1)
+    assert (len(matmuls), len(records)) == (count, 1)
     assert torch.equal(operands[trained].grad, run_linear(*operands, dy, scales)[0][1 + trained])
 
 
@@ -159,7 +159,7 @@ def test_a_quantized_input_is_used_in_place_of_x():
     assert_same_results(results, run_linear(x, *others, scales)[0])
 
 
-def test_strides_change_no_product():
+def test_strides_change_no_matmul():
     x, weight, _, dy, scales = linear_inputs(RAGGED, torch.bfloat16)
     strided = [t.transpose(0, 1).contiguous().transpose(0, 1) for t in (x, weight, dy)]
     assert_same_results(

@@ -35,7 +35,7 @@ class _Flash(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float) -> Tensor:
         outputs = []
         logsumexps = []
-        for call in contexts.flash_calls:
+        for call in contexts.runs:
             output, logsumexp = flash_attention_forward(
                 q[call.queries],
                 k.index_select(0, call.key_indices),
@@ -58,7 +58,7 @@ class _Flash(torch.autograd.Function):
         d_output = grads[0].contiguous()
         dk, dv = k.new_zeros(2, *k.shape, dtype=torch.float32)
         dq_parts = []
-        for call, logsumexp in zip(ctx.contexts.flash_calls, logsumexps, strict=True):
+        for call, logsumexp in zip(ctx.contexts.runs, logsumexps, strict=True):
             dq, dk_of_copies, dv_of_copies = flash_attention_backward(
                 d_output[call.queries],
                 q[call.queries],

@@ -1,4 +1,4 @@
-"""The launch sequences of kernels/fp8_cast.cu, and the clearing of buffers that it shares with the fused norms.
+"""FP8 casts and transposes through kernels/fp8_cast.cu, and the buffer clearing that the fused norms share.
 
 Matrices are contiguous and not empty. Nothing here may call torch.zeros, which is a memset.
 """
@@ -14,27 +14,30 @@ from nemo_rl_lite.ops.backends import cuda, nvrtc
 from nemo_rl_lite.ops.rms_norm.cuda import Launch
 
 SOURCE = "fp8_cast.cu"
-_TILE = 128
+_TILE = 128  # the side of the square tile that one block takes
 
 Memset = Callable[[Tensor], None] | None
 
 
 def forces_memset() -> bool:
-    """Whether buffers are cleared by memset and not by the fill kernel."""
+    """Returns whether buffers are cleared by memset instead of the fill kernel."""
     return os.environ.get("NEMO_RL_LITE_FORCE_MEMSET") == "1"
 
 
 def driver(source: str, x: Tensor) -> tuple[Launch, Memset]:
+    """Returns the source's launcher on x's device, and its memset if that is forced."""
     launch = nvrtc.launcher(source, x.device.index)
-    return launch, launch.memset if forces_memset() else None
+    memset = launch.memset if forces_memset() else None
+    return launch, memset
 
 
-def new_findings(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Unset buffers for amax, and for the counts of saturated and underflowed elements."""
+def new_amax_and_counts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Allocates uninitialized buffers for amax, and for the counts of saturated and underflowed elements."""
     return x.new_empty((), dtype=torch.float32), x.new_empty(2, dtype=torch.int64)
 
 
 def clear(launch: Launch, memset: Memset, amax: Tensor, counts: Tensor) -> None:
+    """Zeroes the buffers that a cast accumulates into."""
     if memset is None:
         launch("fill_zeros", 1, cuda.WARP, amax, counts)
     else:
@@ -42,21 +45,31 @@ def clear(launch: Launch, memset: Memset, amax: Tensor, counts: Tensor) -> None:
         memset(counts)
 
 
-def _tiles(matrix: Tensor) -> int:
-    return cuda.ceil_div(len(matrix), _TILE) * cuda.ceil_div(matrix.shape[1], _TILE)
+def _tile_count(matrix: Tensor) -> int:
+    rows, columns = matrix.shape
+    return cuda.ceil_div(rows, _TILE) * cuda.ceil_div(columns, _TILE)
 
 
 def cast(x: Tensor, scale: Tensor, dtype: torch.dtype, transposed: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the FP8 data, amax and the counts. It also fills `transposed`, whose rows may be padded."""
+    """Casts a matrix to FP8. Returns the data, amax and the counts, and fills `transposed` if it is given.
+
+    x: (rows, columns). transposed: (columns, padded rows).
+    """
     launch, memset = driver(SOURCE, x)
     data = x.new_empty(x.shape, dtype=dtype)
-    amax, counts = new_findings(x)
+    amax, counts = new_amax_and_counts(x)
     clear(launch, memset, amax, counts)
-    outputs = data, amax, counts, c_void_p() if transposed is None else transposed
-    shape = *x.shape, 0 if transposed is None else transposed.shape[1]
-    launch(cuda.kernel_name("cast", x.dtype, dtype), _tiles(x), cuda.BLOCK, x, scale, *outputs, *map(c_int, shape))
+    rows, columns = x.shape
+    padded_rows = 0 if transposed is None else transposed.shape[1]
+    transposed_or_null = c_void_p() if transposed is None else transposed
+    kernel = cuda.kernel_name("cast", x.dtype, dtype)
+    sizes = (c_int(rows), c_int(columns), c_int(padded_rows))
+    launch(kernel, _tile_count(x), cuda.BLOCK, x, scale, data, amax, counts, transposed_or_null, *sizes)
     return data, amax, counts
 
 
 def transpose(data: Tensor, transposed: Tensor) -> None:
-    cuda.launch(SOURCE, "transpose", _tiles(data), data, transposed, *map(c_int, (*data.shape, transposed.shape[1])))
+    """Writes the transpose of an FP8 matrix. data: (rows, columns). transposed: (columns, padded rows)."""
+    rows, columns = data.shape
+    sizes = (c_int(rows), c_int(columns), c_int(transposed.shape[1]))
+    cuda.launch(SOURCE, "transpose", _tile_count(data), data, transposed, *sizes)

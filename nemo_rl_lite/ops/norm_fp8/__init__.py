@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm as opaque operators that also give their result in FP8, for the linear layers that follow."""
+"""RMSNorm and LayerNorm as opaque operators that also cast their output to FP8, for the linear layers that follow."""
 
 from typing import Any
 
@@ -10,28 +10,37 @@ from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
 from nemo_rl_lite.ops.norm_fp8 import cuda as norm_fp8_cuda
 from nemo_rl_lite.ops.norm_fp8 import pytorch as norm_fp8_torch
 from nemo_rl_lite.ops.norm_fp8.cuda import new_outputs, new_statistic
-from nemo_rl_lite.ops.rms_norm import as_rows, check_parameter
+from nemo_rl_lite.ops.rms_norm import as_matrix, check_parameter
+from nemo_rl_lite.utils.compat.torch_ops import layer_norm_backward
 
 
 def rms_norm_fp8(
     x: Tensor, weight: Tensor, eps: float, scale: Tensor, *, unit_offset: bool = False, round_first: bool = False
 ) -> tuple[Tensor, Quantized]:
-    """Returns y, with the bits and gradients of `rms_norm`, and quantize(y, scale, FORWARD)."""
+    """Applies RMSNorm, and returns y and quantize(y, scale, FORWARD). y and the gradients are bitwise `rms_norm`'s.
+
+    x: (..., hidden). weight: (hidden,). scale: 0-dim fp32.
+    """
     y, data, amax, counts, _ = _rms_norm(x, weight, eps, scale, unit_offset, round_first)
-    return y, Quantized(data, amax, *counts.unbind())
+    saturated, underflowed = counts.unbind()
+    return y, Quantized(data, amax, saturated, underflowed)
 
 
 def layer_norm_fp8(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, scale: Tensor
 ) -> tuple[Tensor, Quantized]:
-    """Returns y, the last dimension normalized in fp32, and quantize(y, scale, FORWARD)."""
+    """Applies LayerNorm, computing in fp32, and returns y and quantize(y, scale, FORWARD).
+
+    x: (..., hidden). weight, bias: (hidden,). scale: 0-dim fp32.
+    """
     y, data, amax, counts, _, _ = _layer_norm(x, weight, bias, eps, scale)
-    return y, Quantized(data, amax, *counts.unbind())
+    saturated, underflowed = counts.unbind()
+    return y, Quantized(data, amax, saturated, underflowed)
 
 
-def _check(x: Tensor, weight: Tensor, scale: Tensor) -> None:
+def _check_inputs(x: Tensor, weight: Tensor, scale: Tensor) -> None:
     check_parameter(x, weight)
-    if (scale.dtype, scale.device, scale.dim()) != (torch.float32, x.device, 0):
+    if scale.dtype != torch.float32 or scale.device != x.device or scale.dim() != 0:
         raise ValueError(
             f"an FP8 scale is a 0-dim fp32 tensor on the input's device, {x.device}; "
             f"got {scale.dtype} {tuple(scale.shape)} on {scale.device}"
@@ -42,8 +51,8 @@ def _check(x: Tensor, weight: Tensor, scale: Tensor) -> None:
 def _rms_norm(
     x: Tensor, weight: Tensor, eps: float, scale: Tensor, unit_offset: bool, round_first: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _check(x, weight, scale)
-    arguments = as_rows(x), weight.contiguous(), eps, scale, unit_offset, round_first
+    _check_inputs(x, weight, scale)
+    arguments = (as_matrix(x), weight.contiguous(), eps, scale, unit_offset, round_first)
     if x.is_cuda and x.numel():
         launch, memset = fp8_cuda.driver(norm_fp8_cuda.SOURCE, x)
         y, data, amax, counts, rstd = norm_fp8_cuda.rms_norm(launch, memset, *arguments)
@@ -52,25 +61,34 @@ def _rms_norm(
     return y.view(x.shape), data.view(x.shape), amax, counts, rstd.view(x.shape[:-1])
 
 
-def _save_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, _, _, *ctx.style = inputs
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(x, weight, output[-1])
+def _fake_rms_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return *new_outputs(x), new_statistic(x)
 
 
-def _differentiate_rms_norm(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    return *torch.ops.nemo_rl_lite.rms_norm_backward(dy, *ctx.saved_tensors, *ctx.style), None, None, None, None
+def _setup_rms_norm_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, _, _, unit_offset, round_first = inputs
+    _, data, amax, counts, rstd = output
+    ctx.unit_offset = unit_offset
+    ctx.round_first = round_first
+    ctx.mark_non_differentiable(data, amax, counts, rstd)
+    ctx.save_for_backward(x, weight, rstd)
+
+
+def _rms_norm_gradients(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, rstd = ctx.saved_tensors
+    dx, dw = torch.ops.nemo_rl_lite.rms_norm_backward(dy, x, weight, rstd, ctx.unit_offset, ctx.round_first)
+    return dx, dw, None, None, None, None
 
 
 @torch.library.custom_op("nemo_rl_lite::layer_norm_fp8", mutates_args=())
 def _layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, scale: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _check(x, weight, scale)
+    _check_inputs(x, weight, scale)
     if bias is not None:
         check_parameter(x, bias, "bias")
         bias = bias.contiguous()
-    arguments = as_rows(x), weight.contiguous(), bias, eps, scale
+    arguments = (as_matrix(x), weight.contiguous(), bias, eps, scale)
     if x.is_cuda and x.numel():
         launch, memset = fp8_cuda.driver(norm_fp8_cuda.SOURCE, x)
         y, data, amax, counts, mean, rstd = norm_fp8_cuda.layer_norm(launch, memset, *arguments)
@@ -79,24 +97,38 @@ def _layer_norm(
     return y.view(x.shape), data.view(x.shape), amax, counts, mean.view(x.shape[:-1]), rstd.view(x.shape[:-1])
 
 
-def _save_layer_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*inputs[:2], *output[-2:])
+def _fake_layer_norm(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return *new_outputs(x), new_statistic(x), new_statistic(x)
 
 
-def _differentiate_layer_norm(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _setup_layer_norm_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, *_ = inputs
+    _, data, amax, counts, mean, rstd = output
+    ctx.mark_non_differentiable(data, amax, counts, mean, rstd)
+    ctx.save_for_backward(x, weight, mean, rstd)
+
+
+def _layer_norm_gradients(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, mean, rstd = ctx.saved_tensors
-    mean, rstd, wide = mean[..., None], rstd[..., None], weight.float()
-    # aten's formula overflows on huge rows, so it is given them normalized. Of the bias it reads only the shape.
+    mean = mean[..., None]
+    rstd = rstd[..., None]
+    # torch's formula overflows on huge inputs, so it gets them normalized, and dx is scaled by rstd afterwards.
     normalized = norm_fp8_torch.normalize(x - mean, rstd)
-    statistics, wanted = (torch.zeros_like(mean), torch.ones_like(rstd)), [True, True, ctx.needs_input_grad[2]]
-    dx, dw, db = torch.ops.aten.native_layer_norm_backward(
-        dy.float(), normalized, weight.shape, *statistics, wide, wide, wanted
+    dx, dw, db = layer_norm_backward(
+        dy.float(),
+        normalized,
+        mean=torch.zeros_like(mean),
+        rstd=torch.ones_like(rstd),
+        weight=weight.float(),
+        needs_bias_grad=ctx.needs_input_grad[2],
     )
-    return (dx * rstd).to(x.dtype), dw.to(x.dtype), db.to(x.dtype) if wanted[2] else None, None, None
+    dx = dx * rstd
+    if db is not None:
+        db = db.to(x.dtype)
+    return dx.to(x.dtype), dw.to(x.dtype), db, None, None
 
 
-_rms_norm.register_fake(lambda x, *_: (*new_outputs(x), new_statistic(x)))
-_rms_norm.register_autograd(_differentiate_rms_norm, setup_context=_save_rms_norm)
-_layer_norm.register_fake(lambda x, *_: (*new_outputs(x), new_statistic(x), new_statistic(x)))
-_layer_norm.register_autograd(_differentiate_layer_norm, setup_context=_save_layer_norm)
+_rms_norm.register_fake(_fake_rms_norm)
+_rms_norm.register_autograd(_rms_norm_gradients, setup_context=_setup_rms_norm_context)
+_layer_norm.register_fake(_fake_layer_norm)
+_layer_norm.register_autograd(_layer_norm_gradients, setup_context=_setup_layer_norm_context)
