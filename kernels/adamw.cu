@@ -1,7 +1,7 @@
-// The optimizer's two passes over a tensor. AdamW has the bits of kernels/cpu/elementwise.cpp.
+// AdamW's update and the gradient norm's sum of squares. The update is bitwise equal to kernels/cpu/elementwise.cpp's.
 #include "common.cuh"
 
-// Each block gives one of `sums`.
+// Sums the squares in fp64. Each block writes one partial sum.
 template <class T>
 __device__ inline void sums_of_squares(const typename T::Stored* x, double* sums, long long count) {
   double sum = 0;
@@ -22,11 +22,12 @@ struct Remainder {
   __device__ static Stored narrow(float value) { return __float_as_uint(value); }
 };
 
+// The fields of `_Settings` in nemo_rl_lite/ops/adamw.py, in the same order.
 struct Settings {
-  float gradient_scale, kept, fresh, beta2, fresh2, step_size, correction, eps;  // see nemo_rl_lite/ops/adamw.py
+  float gradient_scale, kept, fresh, beta2, fresh2, step_size, correction, eps;
 };
 
-// Adds the number of weights that changed, as stored, to `changed`. Only bf16 weights have remainders.
+// Applies one update, and adds the number of stored weights that changed to `changed`. Only bf16 has remainders.
 template <class T, class S = typename T::Stored>
 __device__ inline void adamw(S* weight, unsigned short* remainder, const S* gradient, float* mean, float* mean_square,
                              unsigned long long* changed, long long count, Settings s) {

@@ -1,7 +1,7 @@
-// What all CUDA kernels share: number formats, and vector loads and stores.
+// Shared by all CUDA kernels: number formats, vector loads and stores, and a block reduction.
 //
-// No toolkit headers, so NVRTC alone compiles them. The `_rn` intrinsics are correctly rounded fp32 operations, which
-// the compiler may neither fuse nor reorder.
+// The kernels include no toolkit header, so NVRTC alone compiles them. The `_rn` intrinsics are correctly rounded fp32
+// operations, which the compiler may neither fuse nor reorder.
 #pragma once
 
 constexpr int BLOCK = 256;
@@ -51,7 +51,7 @@ struct alignas(16) Words {
 
 __device__ inline bool is_aligned(const void* address) { return (unsigned long long)address % 16 == 0; }
 
-// Reads up to VEC of the `left` elements at `from`; the rest are zeros, which change no sum.
+// Loads min(left, VEC) elements as fp32, and pads them with zeros, which change no sum.
 template <class T>
 __device__ inline void load(const typename T::Stored* from, int left, float (&values)[VEC]) {
   if (left >= VEC && is_aligned(from)) {
@@ -76,6 +76,7 @@ __device__ inline void load(const typename T::Stored* from, int left, float (&va
   }
 }
 
+// Rounds min(left, VEC) values to T, and stores them.
 template <class T>
 __device__ inline void store(typename T::Stored* to, int left, const float (&values)[VEC]) {
   if (left >= VEC && is_aligned(to)) {
@@ -104,14 +105,15 @@ __device__ inline float rounded(float value) {
   return T::widen(T::narrow(value));
 }
 
-// Calls visit(offset, left) for each vector of `count` elements that is this thread's, whatever the number of blocks.
+// A grid-stride loop over `count` elements: calls visit(offset, left) for each of this thread's vectors.
 template <class Visit>
 __device__ inline void for_each_vector(long long count, Visit visit) {
   long long first = ((long long)blockIdx.x * BLOCK + threadIdx.x) * VEC, stride = (long long)gridDim.x * BLOCK * VEC;
   for (long long at = first; at < count; at += stride) visit(at, count - at < VEC ? int(count - at) : VEC);
 }
 
-// Combines the block's values in a fixed order, for every thread. Two calls may share a buffer, so put a barrier between.
+// Reduces over the block in a fixed order. Every thread gets the result.
+// Put a barrier between two calls: they may share a buffer.
 template <class Value, class Combine>
 __device__ inline Value block_reduce(Value value, Combine combine) {
   __shared__ Value of_warps[BLOCK / WARP];

@@ -1,4 +1,4 @@
-// SwiGLU and RoPE, each in one pass through memory. Their forwards round where the stock operations do.
+// Fused SwiGLU and RoPE, each one pass through memory. Their forwards round where the unfused PyTorch operations do.
 #include "common.cuh"
 
 template <class T, class S = typename T::Stored>
@@ -31,7 +31,8 @@ __device__ inline void swiglu_backward(const S* gate, const S* up, const S* dy, 
   });
 }
 
-// x is [rows, heads, 2 * half], and cos and sin are [rows, 2 * half]. A thread turns VEC pairs of one head.
+// Applies RoPE, or with `backward` its transpose. A thread rotates VEC pairs of one head.
+// x: [tokens, heads, head_dim]. cos, sin: [tokens, head_dim]. `rows` counts the tokens, and `half` is head_dim / 2.
 template <class T, class Angle, class S = typename T::Stored, class A = typename Angle::Stored>
 __device__ inline void rope(const S* x, const A* cos, const A* sin, S* y, int rows, int heads, int half, int backward) {
   int vectors = (half + VEC - 1) / VEC;

@@ -1,6 +1,7 @@
-// Casts to FP8 that also find the amax and count what they lose. nemo_rl_lite/ops/fp8.py gives the same bits on a CPU.
+// FP8 casts that also find the amax and count saturation and underflow.
+// Bitwise equal to the PyTorch path of `quantize` in nemo_rl_lite/ops/fp8/__init__.py.
 //
-// Blocks combine their findings with integer atomics, whose order changes no result.
+// Blocks combine their statistics with integer atomics, whose order changes no result.
 #include "common.cuh"
 
 constexpr unsigned MAGNITUDE = 0x7FFFFFFF;  // without the sign, floats order as their bits do, with NaN on top
@@ -10,7 +11,7 @@ template <int MANTISSA, int BIAS, unsigned LARGEST_BITS>
 struct Float8 {
   static constexpr unsigned LARGEST = LARGEST_BITS;
 
-  // To nearest, ties to even, saturating. In integer arithmetic, since sm_80 has no such instruction.
+  // Rounds to nearest, ties to even, and saturates. Uses integer arithmetic, since sm_80 has no FP8 conversion.
   __device__ static unsigned narrow(float value) {
     constexpr int DROPPED = 23 - MANTISSA;
     constexpr unsigned LEAST_NORMAL = (128 - BIAS) << 23, SPACER = LEAST_NORMAL + (DROPPED << 23);
@@ -26,8 +27,9 @@ struct Float8 {
 using E4M3 = Float8<3, 7, 0x43E00000>;   // up to 448
 using E5M2 = Float8<2, 15, 0x47600000>;  // up to 57,344
 
-using Codes = unsigned long long;  // VEC of them, the first in the lowest byte
+using Codes = unsigned long long;  // VEC FP8 values, the first in the lowest byte
 
+// A thread's statistics of what it has cast. `amax` holds a float's bits.
 struct Tally {
   unsigned amax, saturated, underflowed;
 
@@ -51,7 +53,7 @@ struct Tally {
     return codes;
   }
 
-  // Every thread of the block must call this. One adds the block's tally to the buffers, which start at zero.
+  // Adds the block's tally to the buffers, which start at zero. Every thread of the block must call this.
   __device__ void publish(unsigned* amax_bits, unsigned long long* workspace) {
     __shared__ Tally of_warps[BLOCK / WARP];
     for (int step = 1; step < WARP; step *= 2)
@@ -75,7 +77,7 @@ __device__ inline void store_codes(unsigned char* to, int left, Codes codes) {
   }
 }
 
-// In place of two memsets, so that a captured graph holds kernel nodes only.
+// Zeroes amax and the two counts. It replaces two memsets, so that a captured CUDA graph holds only kernel nodes.
 KERNEL fill_zeros(unsigned* amax_bits, unsigned long long* workspace) {
   if (threadIdx.x == 0) *amax_bits = 0;
   if (threadIdx.x < 2) workspace[threadIdx.x] = 0;

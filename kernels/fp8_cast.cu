@@ -1,4 +1,4 @@
-// Casts a matrix to FP8, and transposes it, since an FP8 product needs both operands contiguous along the sum.
+// Casts a matrix to FP8 and transposes it, since an FP8 matmul needs both operands contiguous in the inner dimension.
 //
 // A block takes a square tile. The transpose's rows are `padded_rows` long, and end in zeros.
 #include "fp8.cuh"
@@ -6,10 +6,10 @@
 constexpr int TILE = 128;
 constexpr int ROW_THREADS = TILE / VEC;
 
-// Takes each vector's codes from codes_at(offset, left), and writes them to `transposed` unless that is null.
+// Reads the block's tile of FP8 values from codes_at(offset, left), and writes it to `transposed` unless that is null.
 template <class CodesAt>
 __device__ inline void by_tile(unsigned char* transposed, int rows, int columns, int padded_rows, CodesAt codes_at) {
-  __shared__ unsigned char tile[TILE][TILE + 4];  // the spare word spreads a column over the banks
+  __shared__ unsigned char tile[TILE][TILE + 4];  // the padding avoids bank conflicts down a column
   int across = (columns + TILE - 1) / TILE, top = blockIdx.x / across * TILE, left = blockIdx.x % across * TILE;
   int first = threadIdx.x / ROW_THREADS, at = threadIdx.x % ROW_THREADS * VEC;
   for (int row = first; row < TILE; row += BLOCK / ROW_THREADS) {

@@ -1,8 +1,8 @@
-// The head's log-softmax at each row's target, and its gradient. A block takes one row of fp32 logits, and reads it
-// once. Sums have a fixed order, so a row's result depends on that row alone.
+// The head's log-softmax at each token's target, and its gradient. A block takes one token's fp32 logits, and reads
+// them once. Sums have a fixed order, so a token's result depends on no other token.
 #include "common.cuh"
 
-// The least finite float stands in for -infinity as a maximum, since the difference of two infinities is NaN.
+// A running maximum starts at the lowest finite float, not at -infinity, since inf - inf is NaN.
 constexpr float LEAST = -3.402823466e38f;
 
 KERNEL target_logprobs(const float* logits, const long long* targets, float* logprobs, int vocabulary) {
@@ -22,11 +22,11 @@ KERNEL target_logprobs(const float* logits, const long long* targets, float* log
   total = block_reduce(total * expf(most - largest), [](float a, float b) { return __fadd_rn(a, b); });
   if (threadIdx.x != 0) return;
   long long target = targets[blockIdx.x];
-  bool is_token = 0 <= target && target < vocabulary;  // the host could check that only by waiting
+  bool is_token = 0 <= target && target < vocabulary;  // a check on the host would need a sync
   logprobs[blockIdx.x] = is_token ? (row[target] - largest) - logf(total) : __uint_as_float(0x7FC00000);
 }
 
-// upstream * (onehot(target) - softmax). The target's logit and logprob give the softmax with no second sum.
+// Computes upstream * (onehot(target) - softmax). The target's logit and logprob give the softmax with no second sum.
 template <class T>
 __device__ inline void logit_gradient(const float* logits, const long long* targets, const float* logprobs,
                                       const float* upstream, typename T::Stored* gradient, int vocabulary) {

@@ -1,11 +1,11 @@
-// What the norm kernels share: the sum along a row, and RMSNorm's forward.
+// Shared by the norm kernels: the sum over the hidden dimension, and RMSNorm's forward. Inputs are [tokens, hidden].
 //
-// Every operation is correctly rounded. A sum along a row has one order: element i is added to lane i % 2048, in
-// order, and the lanes are summed as a tree of neighbours.
+// Every operation is correctly rounded. The sum has a fixed order: element i is added to lane i % 2048, in order,
+// and then the lanes are summed pairwise.
 #include "common.cuh"
 
-// A block takes BLOCK / threads rows, `threads` being a power of two. Lanes that a short row leaves empty
-// would add zeros, so the launch shape changes no bit.
+// A thread's share of one token. A block takes BLOCK / threads tokens, where `threads` is a power of two.
+// Lanes that a small hidden size leaves empty would add zeros, so the result is bitwise the same for any launch shape.
 struct Row {
   long long index, offset;
   int width, first, stride, threads;
@@ -19,7 +19,7 @@ struct Row {
     stride = threads * VEC;
   }
 
-  // Every thread of the row gets the sum. Put a barrier between two calls: they share a buffer.
+  // Sums the token's lanes. Each of its threads gets the result. Put a barrier between two calls: they share a buffer.
   __device__ float sum(float (&lanes)[VEC]) const {
     __shared__ float warp_sums[BLOCK / WARP];
 #pragma unroll
@@ -54,7 +54,7 @@ __device__ inline float rstd_of(float sum_of_squares, int hidden, float eps) {
   return __fdiv_rn(1.0f, __fsqrt_rn(__fadd_rn(__fdiv_rn(sum_of_squares, (float)hidden), eps)));
 }
 
-// Hands each vector of results to emit(offset, left, values), not yet rounded to T.
+// Computes RMSNorm, and passes each vector of results to emit(offset, left, values), not yet rounded to T.
 template <class T, class Emit, class S = typename T::Stored>
 __device__ inline void rms_norm(const S* x, const S* weight, float* rstds, long long rows, int hidden, int row_threads,
                                 float eps, int unit_offset, int round_first, Emit&& emit) {

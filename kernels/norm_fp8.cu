@@ -1,5 +1,5 @@
 // RMSNorm and LayerNorm that also cast their result to E4M3.
-// nemo_rl_lite/ops/norm_fp8_torch.py gives the same bits on a CPU.
+// Bitwise equal to nemo_rl_lite/ops/norm_fp8/pytorch.py.
 #include "fp8.cuh"
 #include "norm.cuh"
 
@@ -14,12 +14,12 @@ struct Quantizer {
   __device__ void operator()(long long offset, int left, float (&values)[VEC]) {
     store<T>(y + offset, left, values);
 #pragma unroll
-    for (int i = 0; i < VEC; ++i) values[i] = i < left ? rounded<T>(values[i]) : 0.0f;  // what is cast is y as stored
+    for (int i = 0; i < VEC; ++i) values[i] = i < left ? rounded<T>(values[i]) : 0.0f;  // cast y as it was stored
     store_codes(data + offset, left, tally.cast<E4M3>(values, scale));
   }
 };
 
-// `bias` may be null. Hands each vector of results to emit(offset, left, values), as rms_norm does.
+// Computes LayerNorm, and passes each vector of results to emit(offset, left, values). `bias` may be null.
 template <class T, class Emit, class S = typename T::Stored>
 __device__ inline void layer_norm(const S* x, const S* weight, const S* bias, float* means, float* rstds,
                                   long long rows, int hidden, int row_threads, float eps, Emit&& emit) {
@@ -48,7 +48,7 @@ __device__ inline void layer_norm(const S* x, const S* weight, const S* bias, fl
     load<T>(x + row.offset + at, hidden - at, xs);
     load<T>(weight + at, hidden - at, ws);
 #pragma unroll
-    for (int i = 0; i < VEC; ++i)  // where the variance overflows x - mean may too, and inf * 0 is NaN
+    for (int i = 0; i < VEC; ++i)  // if the variance overflows, x - mean may too, and inf * 0 is NaN
       xs[i] = __fmul_rn(rstd == 0 ? 0.0f : __fmul_rn(__fsub_rn(xs[i], mean), rstd), ws[i]);
     if (bias) {
       load<T>(bias + at, hidden - at, ws);

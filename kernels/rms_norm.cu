@@ -1,7 +1,7 @@
-// Deterministic RMSNorm. nemo_rl_lite/ops/rms_norm_torch.py gives the same bits on a CPU.
+// Deterministic RMSNorm. Bitwise equal to nemo_rl_lite/ops/rms_norm/pytorch.py.
 //
-// A sum down a column has one order: rows are added in order in tiles of 32, and so are the tiles' sums, until one
-// row is left.
+// The weight's gradient is summed in a fixed order: tokens are added in order in tiles of 32, and so are the tiles'
+// sums, until one sum is left.
 #include "norm.cuh"
 
 constexpr int TILE = 32;
@@ -45,7 +45,7 @@ __device__ inline void input_grad(const S* dy, const S* x, const S* weight, cons
   }
 }
 
-// Each thread owns VEC columns of one tile of rows, so nothing is shared and no atomics are needed.
+// Sums `term` over each tile of rows. A thread owns VEC columns of one tile, so no atomics are needed.
 template <class Term>
 __device__ inline void sum_tiles(float* sums, long long rows, int hidden, Term term) {
   int vectors = (hidden + VEC - 1) / VEC;

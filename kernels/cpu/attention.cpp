@@ -1,14 +1,14 @@
-// Causal attention over a pack's segments, with a window and an optional softcap, in fp32.
-// Tensors are contiguous (rows, heads, width).
+// Causal attention over a pack's segments, with a sliding window and an optional softcap, in fp32.
+// Tensors are contiguous [tokens, heads, head_dim]. In the code, `width` is head_dim and `key_heads` the KV heads.
 //
-// Scores are kept as [keys, PANEL queries], so a softmax runs down the columns and keys are read where they lie.
-// Every sum runs over the keys in order, so a row's result does not depend on how its context is cut into segments.
+// Scores are kept as [keys, PANEL queries], so a softmax runs down the columns and the keys need no copy.
+// Every sum runs over the keys in order, so a token's result does not depend on how its context is split in segments.
 #include "simd.h"
 
 namespace {
 constexpr long CHUNK = 16 * TILE_ROWS;  // keys whose scores stay in L1
 
-// Near 0 by its series, since 1 - small would cancel.
+// Computes tanh. Near 0 it uses the Taylor series, since 1 - small would cancel.
 Vec tanh_of(Vec x) {
     const Vec small = exp_of(x > 0 ? -2.f * x : 2.f * x), size = (1.f - small) / (1.f + small), square = x * x;
     const Vec series = x + x * square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315)));
@@ -16,13 +16,13 @@ Vec tanh_of(Vec x) {
 }
 
 struct Segment {
-    long start, length, parent, position;  // parent is -1 for none; position is its first row's
+    long start, length, parent, position;  // parent is -1 for none; position is its first token's
 };
 struct Keys {
     long row, count, position;
 };
 
-// PANEL of the (row, head) pairs of one segment that share a key head.
+// A panel of queries: up to PANEL (token, head) pairs of one segment that share a KV head.
 struct Queries {
     const Segment* segments;
     long segment, first, heads, group, key_head, window;
@@ -34,7 +34,7 @@ struct Queries {
         return (segments[segment].start + (first + q) / group) * heads + key_head * group + (first + q) % group;
     }
 
-    // The keys that any of them sees, in order.
+    // Returns the keys that any of these queries attends to, in chunks and in order.
     std::vector<Keys> keys() const {
         std::vector<Keys> chunks;
         for (long s = segment; s >= 0; s = segments[s].parent) {
@@ -46,7 +46,7 @@ struct Queries {
         return {chunks.rbegin(), chunks.rend()};
     }
 
-    // Their rows of a tensor, times a factor, as rows[count, width] and as columns[width, PANEL].
+    // Copies these queries' vectors from a tensor, times a factor, as rows[count, width] and as columns[width, PANEL].
     void gather(const float* tensor, long width, float factor, float* rows, float* columns) const {
         for (long q = 0; q < count(); q++) {
             const float* from = tensor + index(q) * width;
@@ -55,7 +55,7 @@ struct Queries {
         pack_panels({rows, 1, width}, width, count(), columns);
     }
 
-    // The reverse, from columns. `rows` is overwritten.
+    // Copies `columns` back to these queries' places in a tensor. Overwrites `rows`.
     void scatter(const float* columns, long width, float* rows, float* tensor) const {
         pack_panels({columns, 1, PANEL}, PANEL, width, rows);
         for (long q = 0; q < count(); q++)
@@ -63,6 +63,7 @@ struct Queries {
                 std::memcpy(tensor + index(q) * width + d, rows + (d + q) * PANEL, 4 * std::min(PANEL, width - d));
     }
 
+    // Computes scores[keys, PANEL], softcapped, with -infinity where a key is masked.
     void score(Keys keys, Matrix k, long width, const float* columns, float* scores) const {
         times_panel(keys.count, PANEL, width, k.from(keys.row, 0), columns, scores, PANEL, Output::replace);
         for (long n = 0; softcap && n < keys.count * PANEL; n += LANES)
@@ -89,7 +90,7 @@ std::vector<Queries> all_queries(const Segment* segments, long count, long heads
 }
 }  // namespace
 
-// Also gives each query's largest score, and 1 over its sum of exponentials, as statistics[rows, heads, 2].
+// Computes `out`, and statistics[tokens, heads, 2]: each query's largest score, and 1 over its sum of exponentials.
 extern "C" void attention(long threads, const Segment* segments, long count, long heads, long key_heads, long width,
                           long window, float scale, float softcap, const float* q, const float* k, const float* v,
                           float* out, float* statistics) {
@@ -131,8 +132,8 @@ extern "C" void attention(long threads, const Segment* segments, long count, lon
     }
 }
 
-// dk and dv are zeroed [parts, rows, key_heads, width], for the caller to add up. A part takes every parts-th panel,
-// so that threads need no lock and the order of the sums is fixed.
+// Computes dq, and dk and dv in parts: [parts, tokens, key_heads, width], which the caller zeroes and then sums.
+// A part takes every parts-th panel, so that threads need no lock and the order of the sums is fixed.
 extern "C" void attention_backward(long threads, const Segment* segments, long count, long heads, long key_heads,
                                    long width, long window, float scale, float softcap, const float* q, const float* k,
                                    const float* v, const float* out, const float* statistics, const float* d_out,
@@ -154,7 +155,7 @@ extern "C" void attention_backward(long threads, const Segment* segments, long c
             queries.gather(d_out, width, 1, rows, d_columns);
             pack_panels({rows, width, 1}, used, width, d_panels);
             queries.gather(out, width, 1, rows, dq_columns);
-            Vec most[VECTORS] = {}, inverse[VECTORS] = {}, mean[VECTORS] = {};  // mean is that of dp under p
+            Vec most[VECTORS] = {}, inverse[VECTORS] = {}, mean[VECTORS] = {};  // mean is sum(p * dp)
             for (long n = 0; n < width * VECTORS; n++)
                 mean[n % VECTORS] = fused(at(dq_columns + n * LANES), at(d_columns + n * LANES), mean[n % VECTORS]);
             for (long n = 0; n < used; n++) {
@@ -172,7 +173,7 @@ extern "C" void attention_backward(long threads, const Segment* segments, long c
                         const Vec score = share;
                         share = exp_of(score - most[n]) * inverse[n];
                         slope = share * (slope - mean[n]);
-                        if (softcap) slope *= larger(1.f - (score / softcap) * (score / softcap), Vec{});  // 0 if hidden
+                        if (softcap) slope *= larger(1.f - (score / softcap) * (score / softcap), Vec{});  // 0 if masked
                     }
                 times_panel(width, PANEL, chunk.count, keys.from(chunk.row, 0).transposed(), d_scores, dq_columns, PANEL,
                             chunk.position > earliest ? Output::resume : Output::replace);

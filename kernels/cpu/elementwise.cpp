@@ -1,8 +1,8 @@
-// SwiGLU, RoPE, the head's log-softmax and the optimizer's passes, on contiguous fp32, each in one trip through memory.
+// SwiGLU, RoPE, the head's log-softmax, AdamW and the gradient norm on contiguous fp32, each one pass through memory.
 #include "simd.h"
 
 namespace {
-constexpr long SMALL = 1 << 14;  // elements that are not worth waking a thread for
+constexpr long SMALL = 1 << 14;  // up to this many elements, waking other threads does not pay
 
 Vec sigmoid(Vec x) {
     const Vec small = exp_of(x > 0 ? -x : x);
@@ -15,7 +15,7 @@ float largest(const float* row, long count) {
     return *std::max_element(&most[0], &most[0] + LANES);
 }
 
-// Replaces each value by exp(value - most). Short runs are summed in fp32, and those sums in fp64.
+// Replaces each value by exp(value - most), and returns their sum. Short chunks are summed in fp32, their sums in fp64.
 double exponentiate(float* row, long count, float most) {
     double total = 0;
     for (long start = 0; start < count; start += 32 * LANES) {
@@ -49,7 +49,8 @@ extern "C" void swiglu_backward(long threads, long count, const float* gate, con
     }
 }
 
-// x is [rows, heads, width], and cos and sin are [rows, width].
+// Applies RoPE, or with `backward` its transpose.
+// x: [tokens, heads, head_dim]. cos, sin: [tokens, head_dim]. `rows` counts the tokens, and `width` is head_dim.
 extern "C" void rope(long threads, long rows, long heads, long width, const float* x, const float* cos, const float* sin,
                      long backward, float* y) {
     const long half = width / 2;
@@ -65,7 +66,7 @@ extern "C" void rope(long threads, long rows, long heads, long width, const floa
     }
 }
 
-// Overwrites the logits.
+// Computes the log-softmax at each token's target, and overwrites the logits: [tokens, vocabulary].
 extern "C" void target_logprobs(long threads, long rows, long vocabulary, float* logits, const long* targets, float* logprobs) {
 #pragma omp parallel for num_threads(threads) if (rows * vocabulary > SMALL)
     for (long n = 0; n < rows; n++) {
@@ -88,7 +89,7 @@ extern "C" void logit_gradient(long threads, long rows, long vocabulary, float* 
     }
 }
 
-// Each run of `run` values gives one of `sums`, so that the order does not depend on the threads.
+// Sums the squares in fp64. Each chunk of `run` values gives one partial sum, so the thread count changes no order.
 extern "C" void sums_of_squares(long threads, long count, long run, const float* x, double* sums) {
 #pragma omp parallel for num_threads(threads) if (count > run)
     for (long start = 0; start < count; start += run) {
@@ -99,8 +100,9 @@ extern "C" void sums_of_squares(long threads, long count, long run, const float*
     }
 }
 
-// `settings` are: the gradient's scale, 1 - lr * decay, 1 - beta1, beta2, 1 - beta2, the step size over the first
-// moment's bias correction, the root of the second's, and epsilon.
+// Applies one update, and writes the number of weights that changed to `changed`.
+// `settings` holds the gradient's scale, 1 - lr * decay, 1 - beta1, beta2, 1 - beta2, lr over the first moment's bias
+// correction, the square root of the second moment's, and epsilon.
 extern "C" void adamw(long threads, long count, float* weight, const float* gradient, float* mean, float* mean_square,
                       const float* settings, long* changed) {
     const float scale = settings[0], kept = settings[1], fresh = settings[2], beta2 = settings[3], fresh2 = settings[4];

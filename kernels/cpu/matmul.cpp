@@ -1,14 +1,14 @@
-// fp32 matrix products, blocked for the caches as in Goto and van de Geijn (2008).
+// fp32 matmuls, blocked for the caches as in Goto and van de Geijn (2008).
 #include <unistd.h>
 
 #include "simd.h"
 
 namespace {
-constexpr long MOST_DEPTH = 640;             // TILE_ROWS rows of this stay in L1
+constexpr long MOST_DEPTH = 640;             // TILE_ROWS rows of this length stay in L1
 constexpr long STRIP = 8 * TILE_ROWS;        // rows of a transposed a, copied at once so that cache lines are read whole
 constexpr long PACKING_ROWS = 24;            // packing b costs about as much as multiplying it by this many rows
 constexpr long FEW_ROWS = 64;
-// Of b, in under half of L2. It changes no sum's order.
+// The size of a block of b: under half of L2. It changes no sum's order.
 const long BLOCK_FLOATS = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10, 2L << 20) / 9;
 
 void multiply(long m, long n, long k, Matrix a, Matrix b, float* c, long c_row, bool add) {
@@ -36,7 +36,8 @@ void multiply(long m, long n, long k, Matrix a, Matrix b, float* c, long c_row, 
         }
 }
 
-// sums[TILE_ROWS, PANEL] from that many of a weight's rows and USED vectors of a panel, fetching the next rows meanwhile.
+// Multiplies TILE_ROWS rows of a weight by USED vectors of a panel, and adds the result to totals[TILE_ROWS, PANEL].
+// Prefetches the weight's next rows meanwhile.
 template <long USED>
 void streaming_tile(long depth, Matrix weight, const float* panel, const float* next, float* totals) {
     Vec sums[TILE_ROWS * USED] = {};
@@ -51,7 +52,7 @@ void streaming_tile(long depth, Matrix weight, const float* panel, const float* 
     for (long n = 0; n < TILE_ROWS * USED; n++) at(totals + n / USED * PANEL + n % USED * LANES) += sums[n];
 }
 
-// The same sums for a sampler's few rows. It packs those, and reads the weight, which is b transposed, just once.
+// Like `multiply`, bitwise, for the few tokens of a decoding step. Packs a, and reads the weight (b transposed) once.
 void multiply_few(long m, long n, long k, Matrix a, Matrix weight, float* c, long c_row) {
     const long depth = ceil_div(k, ceil_div(k, MOST_DEPTH));
     float* panels = scratch(k * ceil_div(m, PANEL) * PANEL);
@@ -70,7 +71,7 @@ void multiply_few(long m, long n, long k, Matrix a, Matrix weight, float* c, lon
 }
 }  // namespace
 
-// c[m, n] = a[m, k] b[k, n], or += with `add`. Each of a and b has a stride of 1, and no size is 0.
+// Computes c[m, n] = a[m, k] @ b[k, n], or += with `add`. Each of a and b has one stride of 1, and no size is 0.
 extern "C" void matmul(long threads, long m, long n, long k, const float* a, long a_row, long a_column, const float* b,
                        long b_row, long b_column, float* c, long add) {
     const Matrix left{a, a_row, a_column}, right{b, b_row, b_column};

@@ -1,9 +1,10 @@
-// RMSNorm on contiguous fp32 rows, with the bits of ../rms_norm.cu.
+// RMSNorm on contiguous fp32 [tokens, hidden], bitwise equal to ../rms_norm.cu.
 #include "simd.h"
 
 namespace {
 constexpr long SUM_LANES = 2048, TILE = 32;
 
+// Averages term(i) over the hidden dimension, in the order of ../norm.cuh.
 template <class Term>
 float row_mean(long hidden, Term term) {
     float first[SUM_LANES + 1], second[SUM_LANES / 2 + 1];
@@ -32,7 +33,7 @@ extern "C" void rms_norm(long threads, long rows, long hidden, const float* x, c
     }
 }
 
-// `sums` is zeroed [tiles, hidden]. Its first row ends as the weight's gradient.
+// Computes dx, and leaves the weight's gradient in the first row of `sums`: [tiles, hidden], zeroed by the caller.
 extern "C" void rms_norm_backward(long threads, long rows, long hidden, const float* dy, const float* x,
                                   const float* scale, const float* rstd, float* dx, float* sums) {
 #pragma omp parallel for num_threads(threads) if (rows > TILE)

@@ -1,5 +1,5 @@
-// What the CPU kernels share. They are built with -ffp-contract=off, so only a written `fused` is fused.
-// No result depends on the number of threads, and a row's result depends on no other row.
+// Shared by the CPU kernels. They are built with -ffp-contract=off, so the only FMAs are the explicit ones.
+// No result depends on the number of threads, and a token's result depends on no other token.
 #pragma once
 
 #include <immintrin.h>
@@ -37,7 +37,7 @@ inline Vec fused(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// For the end of a row, which may be shorter than a vector.
+// Loads min(count, LANES) values and pads the rest, since the end of a row may be shorter than a vector.
 inline Vec load(const float* from, long count, float padding = 0) {
     if (count >= LANES) return at(from);
     Vec values = splat(padding);
@@ -50,7 +50,7 @@ inline void store(float* to, long count, Vec values) {
     else std::memcpy(to, &values, 4 * count);
 }
 
-// e^x for x <= 0, to about one unit in the last place. What would be subnormal, and slow, is 0. NaN stays NaN.
+// Computes e^x for x <= 0, to about 1 ulp. Flushes subnormal results, which are slow, to 0. NaN stays NaN.
 inline Vec exp_of(Vec x) {
     const Vec shifted = fused(x, splat(1.44269504f), splat(12582912.f));  // 1.5 * 2^23, which rounds to an integer
     const Vec n = shifted - 12582912.f;
@@ -60,7 +60,7 @@ inline Vec exp_of(Vec x) {
     return x < -87.f ? Vec{} : series * (Vec)(((IntVec)shifted + 127) << 23);
 }
 
-// A thread's own memory, kept from call to call and aligned to a cache line.
+// Returns thread-local scratch memory, reused between calls and aligned to a cache line.
 inline float* scratch(long floats) {
     static thread_local std::vector<float> memory;
     if (long(memory.size()) < floats + 16) memory.resize(floats + 16);
@@ -77,10 +77,10 @@ struct Strided {
 };
 using Matrix = Strided<const float>;
 
-// What a product does with its output: replaces it, adds its sums to it, or takes its sums up where they stand.
+// How a matmul treats its output: overwrites it, adds the finished sums to it, or starts its accumulators from it.
 enum class Output { replace, add, resume };
 
-// c[ROWS, PANEL] from a[ROWS, depth] and b[depth, PANEL]. Each element is one chain of FMAs, in order.
+// The micro-kernel: c[ROWS, PANEL] = a[ROWS, depth] @ b[depth, PANEL]. Each element is one chain of FMAs, in order.
 template <long ROWS, Output OUTPUT>
 void tile(long depth, Matrix a, const float* b, float* c, long c_row) {
     auto place = [&](long n) { return c + n / VECTORS * c_row + n % VECTORS * LANES; };
@@ -105,7 +105,7 @@ void tile(long depth, Matrix a, const float* b, float* c, long c_row) {
 template <Output O>
 constexpr decltype(&tile<1, O>) TILES[] = {tile<1, O>, tile<2, O>, tile<3, O>, tile<4, O>, tile<5, O>, tile<6, O>};
 
-// The same for any number of rows, and up to PANEL columns.
+// Applies `tile` to any number of rows, and up to PANEL columns.
 inline void times_panel(long rows, long columns, long depth, Matrix a, const float* b, float* c, long c_row, Output output) {
     const auto& tiles = output == Output::replace ? TILES<Output::replace>
                         : output == Output::add   ? TILES<Output::add>
@@ -123,7 +123,7 @@ inline void times_panel(long rows, long columns, long depth, Matrix a, const flo
     }
 }
 
-// Interleaving the two halves' rows, log2(LANES) times over, transposes a square.
+// Transposes a square by interleaving the rows of its two halves, log2(LANES) times.
 inline void transpose(Vec (&square)[LANES]) {
     IntVec low;
 #pragma GCC unroll 16
