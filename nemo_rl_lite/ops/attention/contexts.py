@@ -84,7 +84,7 @@ class Contexts:
 
     @functools.cached_property
     def runs(self) -> list[FlashCall]:
-        """The segments in runs, one a call. Each copies at most twice the pack's tokens, however many share a prompt."""
+        """The segments, split so that a call copies at most twice the pack's tokens, however many share a prompt."""
         budget = max(2 * self.starts[-1], _MIN_KEY_BUDGET)
         key_indices = [self._key_indices(segment) for segment in range(len(self.segments))]
         calls = []

@@ -11,12 +11,12 @@ from torch import Tensor
 
 
 def cpu_has_bf16_instructions() -> bool:
-    """Returns whether the CPU has AVX512-BF16 or AMX. The public `get_cpu_capability` reports neither."""
+    """Returns whether the CPU has AVX512-BF16 or AMX. The public `get_capabilities` is only in recent torch."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def profiler_is_enabled() -> bool:
-    """Returns whether a profiler is recording. `record_function` costs time even when none is, and has no such query."""
+    """Returns whether a profiler is recording. No public function does, and an idle `record_function` is slow."""
     return torch.autograd._profiler_enabled()
 
 
