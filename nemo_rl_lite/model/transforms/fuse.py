@@ -1,9 +1,8 @@
-"""Puts our SwiGLU and RoPE kernels into the blocks that are seen to compute what they do. Others stay stock."""
+"""Puts our SwiGLU and RoPE kernels into the blocks that are checked to compute the same. Other blocks stay stock."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 from nemo_rl_lite.model.transforms.patch import replace_forward
 from nemo_rl_lite.ops.elementwise import can_rope, plain_rope, rope, swiglu
 from nemo_rl_lite.ops.linear import recompute_in_backward
+from nemo_rl_lite.utils.compat.transformers import rope_function, with_rope_function
 
-_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
-_ROPE = "apply_rotary_pos_emb"
-_ROPE_DTYPES = (torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# The dtype of the queries and keys, and that of cos and sin.
+_ROPE_DTYPES = ((torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32))
 
 
 def _swiglu_forward(self: Any, x: Tensor) -> Tensor:
@@ -28,21 +28,30 @@ class _Tracer(torch.fx.Tracer):
 
 
 def _is_swiglu(module: nn.Module) -> bool:
-    """By its traced graph, since running it would miss a clamp that only large values reach."""
-    if not all(hasattr(module, name) for name in _PROJECTIONS) or len(inspect.signature(module.forward).parameters) > 1:
+    """Recognizes SwiGLU by its traced graph, since running it would miss a clamp that only large values reach."""
+    if not all(hasattr(module, name) for name in _PROJECTIONS):
+        return False
+    if len(inspect.signature(module.forward).parameters) > 1:
         return False
     try:
-        nodes = [node for node in _Tracer().trace(module).nodes if node.op.startswith("call")]
-        (down,) = (output := nodes[-1]).args
-        activated, up = down.args
-        (gate,) = activated.args
-        wiring = (gate.target, up.target, output.target), gate.args == up.args, down.target.__name__
-        return len(nodes) == 5 and activated.target is nn.functional.silu and wiring == (_PROJECTIONS, True, "mul")
-    except Exception:  # it cannot be traced, or has another shape
+        calls = [node for node in _Tracer().trace(module).nodes if node.op.startswith("call")]
+        down = calls[-1]
+        (gated,) = down.args
+        activation, up = gated.args
+        (gate,) = activation.args
+        return (
+            len(calls) == 5
+            and (gate.target, up.target, down.target) == _PROJECTIONS
+            and gate.args == up.args
+            and activation.target is nn.functional.silu
+            and gated.target.__name__ == "mul"
+        )
+    except Exception:  # it cannot be traced, or its graph has another shape
         return False
 
 
-def _is_our_rope(stock: Any, dtype: torch.dtype, angle_dtype: torch.dtype) -> bool:
+def _matches_our_rope(stock: Callable[..., Any], dtype: torch.dtype, angle_dtype: torch.dtype) -> bool:
+    """Tells whether a RoPE function equals ours bitwise, on random inputs of these dtypes."""
     noise = torch.randn(4, 1, 2, 5, 8, generator=torch.Generator().manual_seed(0))
     q, k = noise[:2].to(dtype)
     cos, sin = noise[2:, :, 0].to(angle_dtype)
@@ -55,32 +64,36 @@ def _is_our_rope(stock: Any, dtype: torch.dtype, angle_dtype: torch.dtype) -> bo
 
 @functools.cache
 def _with_our_rope(forward: Callable[..., Any]) -> Callable[..., Any] | None:
-    """A copy of an attention's forward, in whose globals RoPE is ours. Other models in this process keep theirs."""
-    if not isinstance(forward, FunctionType) or _ROPE not in forward.__code__.co_names:
+    """Returns a copy of an attention's forward that uses our RoPE, or None if it has no RoPE like ours."""
+    stock = rope_function(forward)
+    if stock is None:
         return None
-    stock: Any = forward.__globals__.get(_ROPE)
-    matching = {dtypes for dtypes in _ROPE_DTYPES if _is_our_rope(stock, *dtypes)}
+    matching = {dtypes for dtypes in _ROPE_DTYPES if _matches_our_rope(stock, *dtypes)}
     if not matching:
         return None
 
-    def fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    def supports(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
         return can_rope(x, cos, sin) and (x.dtype, cos.dtype) in matching
 
-    def apply(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) == 4 and not options and all(fits(x, *arguments[2:]) for x in arguments[:2]):
-            return tuple(rope(x, *arguments[2:]) for x in arguments[:2])
+    def fused_rope(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) == 4 and not options:
+            q, k, cos, sin = arguments
+            if supports(q, cos, sin) and supports(k, cos, sin):
+                return rope(q, cos, sin), rope(k, cos, sin)
         return stock(*arguments, **options)
 
-    names = forward.__globals__ | {_ROPE: apply}
-    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return functools.update_wrapper(copy, forward)
+    return with_rope_function(forward, fused_rope)
 
 
 def fuse_blocks(model: nn.Module) -> str:
-    """Says what was done."""
-    mlps = list(filter(_is_swiglu, model.modules()))
-    attentions = {module: ours for module in model.modules() if (ours := _with_our_rope(type(module).forward))}
-    for module, forward in (dict.fromkeys(mlps, _swiglu_forward) | attentions).items():
-        replace_forward(module, forward)
-    return f"{len(mlps)} SwiGLU and {len(attentions)} RoPE fused"
+    """Fuses each SwiGLU and RoPE that matches ours. Returns what to tell the user."""
+    mlps = [module for module in model.modules() if _is_swiglu(module)]
+    for mlp in mlps:
+        replace_forward(mlp, _swiglu_forward)
+    ropes = 0
+    for module in model.modules():
+        forward = _with_our_rope(type(module).forward)
+        if forward is not None:
+            replace_forward(module, forward)
+            ropes += 1
+    return f"{len(mlps)} SwiGLU and {ropes} RoPE fused"

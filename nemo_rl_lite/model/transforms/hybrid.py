@@ -7,43 +7,37 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
+from nemo_rl_lite.utils.compat.transformers import torch_fallback, unwrap_kernel_layer
+
 
 def _replaced_function(entry: object) -> Callable[..., Any] | None:
-    """The PyTorch function that `use_kernel_func_from_hub_with_fallback` has put a package's kernel in place of."""
-    if isinstance(entry, nn.Module):  # where the package `kernels` is installed, it wraps the function in one
-        entry = _captured(type(entry).forward).get("func")
-    captured = _captured(entry)
-    return captured.get("torch_function") if captured.get("is_new_implementation") else None
+    """Returns the PyTorch function that a global of a model's file replaces, if that global is a GPU kernel."""
+    return torch_fallback(unwrap_kernel_layer(entry))
 
 
-def _captured(function: object) -> dict[str, Any]:
-    if not isinstance(function, FunctionType):
-        return {}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
+def _dispatch_by_device(kernel: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
+    accepted = inspect.signature(fallback).parameters
 
-
-def _by_device(kernel: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
-    known = inspect.signature(plain).parameters
-
-    @functools.wraps(plain)
-    def call(*arguments: Any, **options: Any) -> Any:
+    @functools.wraps(fallback)
+    def dispatch(*arguments: Any, **options: Any) -> Any:
         if any(isinstance(value, Tensor) and value.is_cuda for value in (*arguments, *options.values())):
             return kernel(*arguments, **options)
-        return plain(*arguments, **{name: value for name, value in options.items() if name in known})
+        return fallback(*arguments, **{name: value for name, value in options.items() if name in accepted})
 
-    return call
+    return dispatch
 
 
 def keep_gpu_kernels_to_gpus(model: nn.Module) -> None:
-    """Makes the model's source files choose by their tensors' device. This lasts for the process."""
-    for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-        if source and source.__name__.startswith("transformers.models."):
-            for name, entry in list(vars(source).items()):
-                if plain := _replaced_function(entry):
-                    setattr(source, name, _by_device(entry, plain))
+    """Makes the model's source files call a GPU kernel only for CUDA tensors. This lasts for the process."""
+    sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    for source in sources:
+        if source is None or not source.__name__.startswith("transformers.models."):
+            continue
+        for name, entry in list(vars(source).items()):
+            fallback = _replaced_function(entry)
+            if fallback is not None:
+                setattr(source, name, _dispatch_by_device(entry, fallback))

@@ -1,4 +1,4 @@
-"""Low-rank adapters through peft. With their scale at zero the model is its own reference, on the very same graph."""
+"""LoRA through peft. With the adapters' scale at zero, the model is its own reference, on the same graph."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,15 +18,21 @@ from nemo_rl_lite.utils.errors import InputError, summarize
 _KEY = "policy.dtensor_cfg.lora_cfg"
 
 
-def _targets(model: PreTrainedModel, layers: list[nn.Module], wanted: list[str] | None) -> dict[str, nn.Module]:
-    inside = {module for layer in layers for module in layer.modules()}
-    linears = {n: m for n, m in model.named_modules() if m in inside and is_plain_linear(m)}
-    for ending in wanted or ():
-        if not any(f".{name}".endswith(f".{ending}") for name in linears):
+def _has_suffix(name: str, suffix: str) -> bool:
+    return f".{name}".endswith(f".{suffix}")
+
+
+def _targets(model: PreTrainedModel, layers: list[nn.Module], suffixes: list[str] | None) -> dict[str, nn.Module]:
+    """Returns the layers' linears whose names end in one of the suffixes, or all if there are none."""
+    in_layers = {module for layer in layers for module in layer.modules()}
+    linears = {name: module for name, module in model.named_modules() if module in in_layers and is_plain_linear(module)}
+    if not suffixes:
+        return linears
+    for suffix in suffixes:
+        if not any(_has_suffix(name, suffix) for name in linears):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
-            raise InputError(f"{_KEY}.target_modules: the model's layers have no linear {ending!r}; they have {known}")
-    endings = tuple(f".{ending}" for ending in wanted) if wanted else ""
-    return {name: module for name, module in linears.items() if f".{name}".endswith(endings)}
+            raise InputError(f"{_KEY}.target_modules: the model's layers have no linear {suffix!r}; they have {known}")
+    return {name: module for name, module in linears.items() if any(_has_suffix(name, suffix) for suffix in suffixes)}
 
 
 class Adapters:
@@ -35,12 +41,16 @@ class Adapters:
     def __init__(
         self, model: PreTrainedModel, layers: list[nn.Module], config: LoraConfig, seed: int, device: torch.device
     ) -> None:
-        import peft
+        import peft  # slow, and only LoRA needs it
 
         targets = _targets(model, layers, config.target_modules)
-        transposed = any(type(module) is Conv1D for module in targets.values())
-        options = {"r": config.dim, "lora_alpha": config.alpha, "target_modules": list(targets)}
-        settings = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=transposed, **options)
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=config.dim,
+            lora_alpha=config.alpha,
+            target_modules=list(targets),
+            fan_in_fan_out=any(type(module) is Conv1D for module in targets.values()),
+        )
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(seed)
@@ -59,6 +69,7 @@ class Adapters:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
+        """Makes the model compute as the base model."""
         self._live_scale.zero_()
         try:
             yield
@@ -66,16 +77,22 @@ class Adapters:
             self._live_scale.fill_(self.scale)
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """For a weight's stock name, the two matrices whose scaled product is added to it, if any."""
+        """Returns (left, right), where `scale * left @ right` is added to the weight with this stock name, or None."""
         module_name, _, kind = name.rpartition(".")
-        if kind != "weight" or (module := self._adapted.get(module_name)) is None:
+        module = self._adapted.get(module_name)
+        if kind != "weight" or module is None:
             return None
-        down, up = module.lora_A["default"].weight, module.lora_B["default"].weight
+        down = module.lora_A["default"].weight
+        up = module.lora_B["default"].weight
         return (down.T, up.T) if module.fan_in_fan_out else (up, down)
 
     def save(self, folder: Path, writes: bool) -> None:
-        """Every rank must call this."""
-        state = {name: p.detach().full_tensor().cpu() for name, p in self._peft.named_parameters() if p.requires_grad}
+        """Saves the adapters in peft's format. Every rank must call this, and one of them `writes`."""
+        state = {
+            name: weight.detach().full_tensor().cpu()
+            for name, weight in self._peft.named_parameters()
+            if weight.requires_grad
+        }
         if writes:
             self._peft.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
 
@@ -83,4 +100,6 @@ class Adapters:
 def add_adapters(lm: LogprobModel, config: PolicyConfig, seed: int, device: torch.device) -> Adapters | None:
     """Adds adapters to the model, if the config enables LoRA."""
     lora = config.dtensor_cfg.lora_cfg
-    return Adapters(lm.model, find_layers(lm), lora, seed, device) if lora.enabled else None
+    if not lora.enabled:
+        return None
+    return Adapters(lm.model, find_layers(lm), lora, seed, device)

@@ -45,3 +45,8 @@ def all_threads_profiler() -> profile:
 def redistribution_logger() -> logging.Logger:
     """Returns the logger that warns each time a DTensor is gathered over two mesh axes."""
     return logging.getLogger("torch.distributed.tensor._redistribute")
+
+
+def mutation_count(tensor: Tensor) -> int:
+    """Returns a counter that grows with each in-place change to a tensor. The public way is to compare with a copy."""
+    return tensor._version
