@@ -1,4 +1,4 @@
-"""The policy's weights as the stock model has them: whole, under their stock names, and with adapters merged in."""
+"""Exports weights as the stock model has them: unsharded, under their stock names, and with adapters merged in."""
 
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from nemo_rl_lite.model.transforms.lora import Adapters
 
 def _gathered(tensor: Any, dtype: torch.dtype) -> Tensor:
     tensor = tensor.to(tensor.device_mesh.device_type)  # it may be offloaded
-    return tensor.to_local().to(dtype) if tensor.device_mesh.size() == 1 else tensor.to(dtype).full_tensor()
+    if tensor.device_mesh.size() == 1:
+        return tensor.to_local().to(dtype)
+    return tensor.to(dtype).full_tensor()
 
 
 def stock_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drops the adapters' tensors, and undoes peft's renaming of the rest."""
     return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if ".lora_" not in name}
 
 
@@ -24,9 +27,13 @@ def stock_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def full_weight(
     name: str, shard: Tensor, adapters: Adapters | None, seen_as: torch.dtype, dtype: torch.dtype
 ) -> Tensor:
-    """Every rank must call this. The parts are rounded to `seen_as` first, and the result to `dtype`."""
+    """Gathers a weight and merges its adapter in. Every rank must call this.
+
+    The weight and the adapter are rounded to `seen_as` first, and the result to `dtype`.
+    """
     weight = _gathered(shard, seen_as)
-    if adapters and (factors := adapters.factors(name)):
+    factors = adapters.factors(name) if adapters else None
+    if factors:
         left, right = (_gathered(factor, seen_as).float() for factor in factors)
         weight = torch.addmm(weight.float(), left, right, alpha=adapters.scale)
     return weight.to(dtype)
@@ -35,7 +42,7 @@ def full_weight(
 def export_model(
     model: PreTrainedModel, adapters: Adapters | None, dtype: torch.dtype, folder: Path, writes: bool
 ) -> None:
-    """Every rank must call this; the one that `writes` keeps the gathered weights."""
+    """Saves the model in transformers' format. Every rank must call this; the one that `writes` holds it whole."""
     gathered: dict[int, Tensor | None] = {}  # by identity, so that tied weights stay one tensor
     state = stock_names(model.state_dict(keep_vars=True))
     for name, tensor in state.items():

@@ -1,4 +1,4 @@
-"""Estimates the memory of one policy worker on a GPU, and from it decides what to keep and what to compute again."""
+"""Estimates one training worker's GPU memory, and from it decides what to keep and what to recompute."""
 
 import functools
 from dataclasses import dataclass
@@ -9,14 +9,15 @@ from nemo_rl_lite.model.sizes import ModelSizes
 from nemo_rl_lite.ops.logprobs import GPU_CHUNK_ELEMENTS
 from nemo_rl_lite.parallel.fsdp import needs_fsdp
 
-# The share of a GPU that optional things may fill. The rest is for fragmentation, NCCL and this estimate's error.
+# The share of a GPU that may be filled to save time. The rest is for fragmentation, NCCL and this estimate's error.
 FILLED_SHARE = 0.8
 _BACKWARD_SHARE = 0.5  # of a layer's activations, which its backward holds beside them as gradients and scratch
+_FP32_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes are in bytes. `tokens` are those of a pack, and `recomputed` counts layers from the first."""
+    """One worker's memory, in bytes. `tokens` are a micro-batch's, and `recomputed` counts layers from the first."""
 
     model: ModelSizes
     config: PolicyConfig
@@ -27,14 +28,17 @@ class Footprint:
     @functools.cached_property
     def state(self) -> dict[str, float]:
         """The worker's share of all that lasts through a step, whether on the GPU or offloaded."""
-        model, dtypes = self.model, DTYPES[self.config.precision]
-        in_layers, stored = sum(model.layer_weights), dtypes.layers.itemsize
+        model = self.model
+        in_layers = sum(model.layer_weights)
+        stored_bytes = DTYPES[self.config.precision].layers.itemsize
+        remainder_bytes = _FP32_BYTES - stored_bytes  # the optimizer keeps the rest of a bf16 weight's bits
+        root = _FP32_BYTES * model.root_weights
         has_copy = self.reference is not None and not self.config.dtensor_cfg.lora_cfg.enabled
         whole = {
-            "weights": stored * in_layers + 4 * model.root_weights,
-            "gradients": stored * model.trained_in_layers + 4 * model.trained_in_root,
-            "optimizer": 8 * model.trained + (4 - stored) * model.trained_in_layers,  # a bf16 weight has a remainder
-            "reference": has_copy * (dtypes.compute.itemsize * in_layers + 4 * model.root_weights),
+            "weights": stored_bytes * in_layers + root,
+            "gradients": stored_bytes * model.trained_in_layers + _FP32_BYTES * model.trained_in_root,
+            "optimizer": 2 * _FP32_BYTES * model.trained + remainder_bytes * model.trained_in_layers,
+            "reference": self._compute_bytes * in_layers + root if has_copy else 0,
         }
         return {name: size / self.workers for name, size in whole.items()}
 
@@ -47,81 +51,98 @@ class Footprint:
 
     @functools.cached_property
     def keeps_fp8_weights(self) -> bool:
-        """Whether there is room to cast them once a step, and not at each use."""
-        layout = self.config.dtensor_cfg
-        most = len(self.model.layer_weights) if layout.activation_checkpointing else 0
-        return self._fits(self.config.sequence_packing.train_mb_tokens, layout.recomputed_layers or most, True)
+        """Whether there is room to cast the weights to FP8 once a step, and not at each use."""
+        dtensor = self.config.dtensor_cfg
+        recomputable = len(self.model.layer_weights) if dtensor.activation_checkpointing else 0
+        recomputed = dtensor.recomputed_layers or recomputable
+        return self._fits(self.config.sequence_packing.train_mb_tokens, recomputed, keeps_fp8=True)
 
     def recomputed_layers(self, tokens: int) -> int:
-        """As few as the memory allows, unless the config says how many."""
-        layout, count = self.config.dtensor_cfg, len(self.model.layer_weights)
-        if not layout.activation_checkpointing:
+        """Returns how many layers to recompute: as few as the memory allows, unless the config says how many."""
+        dtensor = self.config.dtensor_cfg
+        layers = len(self.model.layer_weights)
+        if not dtensor.activation_checkpointing:
             return 0
-        if layout.recomputed_layers or self.model.trace_failure:
-            return min(layout.recomputed_layers or count, count)
-        return next((few for few in range(count) if self._fits(tokens, few, self.keeps_fp8_weights)), count)
+        if dtensor.recomputed_layers:
+            return min(dtensor.recomputed_layers, layers)
+        if self.model.trace_failure:
+            return layers
+        for recomputed in range(layers):
+            if self._fits(tokens, recomputed, self.keeps_fp8_weights):
+                return recomputed
+        return layers
 
     def peak(self, tokens: int) -> dict[str, float]:
-        """The parts of the memory at its peak."""
+        """Returns the parts of the memory at its peak."""
         return self._peak(tokens, self.recomputed_layers(tokens), self.keeps_fp8_weights)
 
     def _fits(self, tokens: int, recomputed: int, keeps_fp8: bool) -> bool:
         return sum(self._peak(tokens, recomputed, keeps_fp8).values()) <= FILLED_SHARE * self.gpu_bytes
 
     def _peak(self, tokens: int, recomputed: int, keeps_fp8: bool) -> dict[str, float]:
-        layout = self.config.dtensor_cfg
-        rows = tokens / layout.context_parallel_size
+        local_tokens = tokens / self.config.dtensor_cfg.context_parallel_size
         parts = {name: size for name, size in self.state.items() if name not in self.offloaded}
-        parts["FP8 weights"] = keeps_fp8 * self.model.fp8_weights / layout.tensor_parallel_size
-        activations = self._activations(rows, recomputed, keeps_fp8)
+        parts["FP8 weights"] = self.model.fp8_weights / self._tp_size if keeps_fp8 else 0.0
+        activations = self._activations(local_tokens, recomputed, keeps_fp8)
         is_all_recomputed = recomputed == len(self.model.layer_weights)
-        moments = [
-            {"activations": activations, "temporary": self._in_head(rows)},
-            {"activations": activations, "temporary": self._in_layer(rows, is_all_recomputed)},
+        phases = [
+            {"activations": activations, "temporary": self._in_head(local_tokens)},
+            {"activations": activations, "temporary": self._in_layer(local_tokens, is_all_recomputed)},
             {"activations": 0.0, "temporary": self._after_backward()},
         ]
-        return parts | max(moments, key=lambda moment: sum(moment.values()))
+        return parts | max(phases, key=lambda phase: sum(phase.values()))
 
     @property
-    def _value_bytes(self) -> int:
+    def _compute_bytes(self) -> int:
         return DTYPES[self.config.precision].compute.itemsize
 
     @property
-    def _is_sharded(self) -> bool:
+    def _tp_size(self) -> int:
+        return self.config.dtensor_cfg.tensor_parallel_size
+
+    @property
+    def _uses_fsdp(self) -> bool:
         return needs_fsdp(self.config, self.workers, on_gpu=True, offloaded=self.config.dtensor_cfg.cpu_offload)
 
-    def _activations(self, rows: float, recomputed: int, keeps_fp8: bool) -> float:
+    def _activations(self, local_tokens: float, recomputed: int, keeps_fp8: bool) -> float:
+        """Returns what the forward pass saves for backward."""
         model = self.model
-        saved = rows * (sum(model.token_bytes[recomputed:]) + recomputed * model.hidden * self._value_bytes)
-        # A layer that is not recomputed also keeps the copies that it made of its weights.
-        kept_weights = sum(model.layer_weights[recomputed:]) / self.config.dtensor_cfg.tensor_parallel_size
+        checkpointed_inputs = recomputed * model.hidden * self._compute_bytes
+        saved = local_tokens * (sum(model.token_bytes[recomputed:]) + checkpointed_inputs)
+        # A layer that is not recomputed also saves the casts that it made of its weights.
+        weights = sum(model.layer_weights[recomputed:]) / self._tp_size
         if self.config.fp8_cfg.enabled:
-            return saved + (not keeps_fp8) * kept_weights
-        is_cast_by_layers = not self._is_sharded and self.config.precision == "bfloat16-mixed"
-        return saved + is_cast_by_layers * self._value_bytes * kept_weights
+            return saved if keeps_fp8 else saved + weights
+        if self.config.precision == "bfloat16-mixed" and not self._uses_fsdp:
+            return saved + self._compute_bytes * weights
+        return saved
 
     def _gathered_root(self) -> float:
-        return self._is_sharded * 4 * self.model.root_weights
+        return _FP32_BYTES * self.model.root_weights if self._uses_fsdp else 0
 
     def _head_gradient(self) -> float:
-        return 4 * min(self.model.head_weights, self.model.trained_in_root)
+        return _FP32_BYTES * min(self.model.head_weights, self.model.trained_in_root)
 
-    def _in_head(self, rows: float) -> float:
-        model, size = self.model, self._value_bytes
-        scored = rows / self.config.dtensor_cfg.tensor_parallel_size
-        logits = min(scored * model.vocabulary, GPU_CHUNK_ELEMENTS) * (4 + size)
-        rounded_head = (size < 4) * size * model.head_weights
-        return self._gathered_root() + self._head_gradient() + rounded_head + logits + 3 * size * rows * model.hidden
+    def _in_head(self, local_tokens: float) -> float:
+        """Returns the temporary memory while the head runs."""
+        model = self.model
+        scored_tokens = local_tokens / self._tp_size
+        logits = min(scored_tokens * model.vocabulary, GPU_CHUNK_ELEMENTS) * (_FP32_BYTES + self._compute_bytes)
+        cast_head = self._compute_bytes * model.head_weights if self._compute_bytes < _FP32_BYTES else 0
+        hidden_states = 3 * self._compute_bytes * local_tokens * model.hidden
+        return self._gathered_root() + self._head_gradient() + cast_head + logits + hidden_states
 
-    def _in_layer(self, rows: float, is_recomputed: bool) -> float:
-        weights = max(self.model.layer_weights, default=0) / self.config.dtensor_cfg.tensor_parallel_size
-        working = rows * max(self.model.token_bytes, default=0) * (_BACKWARD_SHARE + is_recomputed)
-        if not self._is_sharded:
-            return working + 4 * weights
+    def _in_layer(self, local_tokens: float, is_recomputed: bool) -> float:
+        """Returns the temporary memory during the largest layer's backward."""
+        weights = max(self.model.layer_weights, default=0) / self._tp_size
+        activations = local_tokens * max(self.model.token_bytes, default=0)
+        working = activations * (_BACKWARD_SHARE + 1 if is_recomputed else _BACKWARD_SHARE)
+        if not self._uses_fsdp:
+            return working + _FP32_BYTES * weights
         # This layer's weights and the next one's, its gradients, and the last layer's while they are reduced.
-        in_transit = weights * (3 * self._value_bytes + 4)
+        in_transit = weights * (3 * self._compute_bytes + _FP32_BYTES)
         return self._gathered_root() + self._head_gradient() + working + in_transit
 
     def _after_backward(self) -> float:
-        """The root's gradients, and the copy of them that is reduced. Gathering the root takes as much."""
-        return max(8 * self.model.root_weights * self._is_sharded, 2 * self._head_gradient())
+        """Returns the size of the root's gradients and the copy that is reduced. Gathering the root takes as much."""
+        return 2 * max(self._gathered_root(), self._head_gradient())

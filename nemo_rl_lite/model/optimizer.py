@@ -14,10 +14,10 @@ from nemo_rl_lite.parallel.dtensor import is_first_copy, local
 
 
 def _first_remainder(weight: Tensor) -> Tensor:
-    """Spreads the weights evenly within their rounding steps, which changes none of them.
+    """Returns initial remainders that spread bf16 weights evenly within their ulps, which changes no weight.
 
-    From the middle, none would move until its updates added up to half a step, which can take hundreds of steps. So
-    spread, the right share of them moves from the first. It is a hash, to be the same however the rows are sharded.
+    From remainders of zero, no weight would move until its updates added up to half an ulp, which can take hundreds of
+    steps. Spread out, the right share of them moves from the first step. A hash makes them independent of the sharding.
     """
     bits = weight.view(torch.int16).int() & 0x7FFF
     columns = torch.arange(weight.shape[-1], dtype=torch.int32, device=weight.device) if weight.dim() > 1 else 0
@@ -32,10 +32,12 @@ class CompensatedAdamW:
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], config: AdamWConfig) -> None:
-        self.parameters, self.config = [p for p in parameters if p.requires_grad], config
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self.config = config
         self._state: dict[nn.Parameter, dict[str, Tensor]] = {}
 
     def state_of(self, parameter: nn.Parameter) -> dict[str, Tensor]:
+        """Returns the state of this rank's shard, which is made at the first call."""
         if parameter not in self._state:
             weight = local(parameter)
             state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
@@ -46,12 +48,17 @@ class CompensatedAdamW:
         return self._state[parameter]
 
     def saved_state(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        """In fp32, with the weight as it would be unrounded. The tensors may be the live ones."""
-        state, weight = dict(self.state_of(parameter)), local(parameter)
-        return state | {"weight": join(weight, state["remainder"]) if "remainder" in state else weight}
+        """Returns the state to save, with the unrounded fp32 weight. The tensors may be the live ones."""
+        state = self.state_of(parameter)
+        weight = local(parameter)
+        if "remainder" in state:
+            weight = join(weight, state["remainder"])
+        return state | {"weight": weight}
 
     def load_state(self, parameter: nn.Parameter, saved: dict[str, Tensor]) -> None:
-        state, weight = self.state_of(parameter), local(parameter)
+        """Sets a weight and its state from what `saved_state` returned, in any precision."""
+        state = self.state_of(parameter)
+        weight = local(parameter)
         for name in ("mean", "mean_square", "step"):
             state[name].copy_(saved[name].reshape_as(state[name]))
         if "remainder" in state:
@@ -61,7 +68,7 @@ class CompensatedAdamW:
 
     @torch.no_grad()
     def gradient_norm(self) -> float:
-        """Over all ranks' shards, in fp64: an fp32 sum over an embedding table is off in the fourth digit."""
+        """Returns the norm over all ranks, in fp64: an fp32 sum over an embedding is off in the fourth digit."""
         squares = [
             sum_of_squares(local(parameter.grad)) * is_first_copy(parameter)
             for parameter in self.parameters
@@ -74,7 +81,7 @@ class CompensatedAdamW:
 
     @torch.no_grad()
     def step(self, lr: float, gradient_scale: float = 1.0) -> float:
-        """Returns the share of the weights, as stored, that it left unchanged."""
+        """Updates the weights. Returns the fraction whose stored value did not change."""
         changed = torch.zeros((), dtype=torch.int64, device=self.parameters[0].device)
         for parameter in self.parameters:
             if parameter.grad is None:
@@ -98,12 +105,14 @@ class CompensatedAdamW:
 
 
 def clipping_scale(norm: float, max_norm: float | None) -> float:
+    """Returns the factor that clips a gradient of this norm."""
     return 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
 
 
 def learning_rate(peak: float, schedule: SchedulerConfig, step: int, total_steps: int) -> float:
-    """For `step` counted from 1. No step gets a rate of zero, which would waste its batch."""
+    """Returns the rate at `step`, counted from 1. No step gets a rate of zero, which would waste its batch."""
     if step <= schedule.warmup_steps:
         return peak * step / schedule.warmup_steps
-    done = (step - 1 - schedule.warmup_steps) / (total_steps - schedule.warmup_steps)
-    return peak * {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule.name]
+    progress = (step - 1 - schedule.warmup_steps) / (total_steps - schedule.warmup_steps)
+    decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return peak * decay[schedule.name]

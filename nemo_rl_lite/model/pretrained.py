@@ -10,37 +10,44 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
+from nemo_rl_lite.utils.compat.transformers import supports_sdpa
 from nemo_rl_lite.utils.errors import InputError, summarize
+
+_SAMPLE_BYTES = 1 << 16
+_SAMPLES_PER_FILE = 256
 
 
 def quiet_transformers() -> None:
-    levels = transformers.logging.log_levels
-    transformers.logging.set_verbosity(levels.get(os.environ.get("TRANSFORMERS_VERBOSITY"), levels["error"]))
+    """Hides transformers' progress bars, and its warnings unless TRANSFORMERS_VERBOSITY asks for them."""
+    levels = transformers.logging.get_log_levels_dict()
+    level = levels.get(os.environ.get("TRANSFORMERS_VERBOSITY"), levels["error"])
+    transformers.logging.set_verbosity(level)
     transformers.logging.disable_progress_bar()
 
 
 def absolute_name(name: str) -> str:
-    """A hub id as it is, and a folder by its whole path, since a cluster's workers start in another directory."""
+    """Makes a folder's path absolute, since a cluster's workers start in another directory. A hub id is unchanged."""
     return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
 def model_fingerprint(name: str) -> str:
-    """A hub id as it is, and a folder by samples of its files, so that it may move but not change."""
-    if not Path(name).is_dir():
+    """Identifies a model by its hub id, or by samples of its files, so that a folder may move but not change."""
+    folder = Path(name)
+    if not folder.is_dir():
         return name
-    digest, block = hashlib.sha256(), 1 << 16
-    for path in sorted(
-        p for p in Path(name).iterdir() if p.name == "config.json" or p.suffix in (".safetensors", ".bin")
-    ):
+    files = [path for path in folder.iterdir() if path.name == "config.json" or path.suffix in (".safetensors", ".bin")]
+    digest = hashlib.sha256()
+    for path in sorted(files):
         with suppress(OSError), path.open("rb") as file:  # loading says more about one that cannot be read
             size = path.stat().st_size
-            for offset in range(0, size, max(block, size // 256)):
-                digest.update(os.pread(file.fileno(), block, offset))
+            stride = max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)
+            for offset in range(0, size, stride):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()
 
 
 def load_model_config(name: str, key: str = "policy.model_name") -> PreTrainedConfig:
-    """Refuses what can be refused without reading any weights."""
+    """Loads a model's config, and refuses a model whose config shows that it cannot be trained."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
@@ -54,27 +61,35 @@ def load_model_config(name: str, key: str = "policy.model_name") -> PreTrainedCo
 
 
 def position_limit(config: PreTrainedConfig, samples: bool) -> int | None:
-    """The length past which a model has no positions. RoPE has none, but vLLM tabulates it only that far."""
+    """Returns the model's context length, where that is a hard limit.
+
+    With RoPE it is one only for a job that `samples`, since vLLM tabulates RoPE only that far.
+    """
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
-    return limit if limit and limit > 0 and (samples or not getattr(text, "rope_parameters", None)) else None
+    if not limit or limit < 0:
+        return None
+    has_rope = bool(getattr(text, "rope_parameters", None))
+    return None if has_rope and not samples else limit
 
 
 def load_model(name: str) -> PreTrainedModel:
-    """In fp32 on the CPU with eager attention, which is the form that the probe trusts."""
+    """Loads a model in fp32 on the CPU with eager attention, which is the form that the probe trusts."""
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise InputError(f"the weights of {name!r} cannot be loaded: {summarize(error)}") from None
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     keep_gpu_kernels_to_gpus(model)
     return model
 
 
 def fastest_stock_attention(model: PreTrainedModel) -> str:
+    """Returns the fastest of transformers' attention implementations that is correct for this model."""
     # transformers' SDPA path leaves an attention softcap out.
     softcapped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    return "sdpa" if model._supports_sdpa and not softcapped else "eager"
+    return "sdpa" if supports_sdpa(model) and not softcapped else "eager"

@@ -1,8 +1,7 @@
-"""A model's sizes, from its config alone: it is built on the meta device, and one forward pass is traced there."""
+"""Measures a model from its config alone: builds it on the meta device, and traces one forward pass there."""
 
 import copy
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +24,13 @@ from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 _TRACED_TOKENS = 512
-_GUESSED_WIDTHS = 24  # values that a layer keeps for a token, in hidden sizes; Llama 3's keep 17
+_GUESSED_WIDTHS = 24  # a layer's activations for a token, in hidden sizes; Llama 3's are 17
 _META = torch.device("meta")
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """Weights are counted in parameters. The root is all that lies outside the layers."""
+    """A model's sizes. Weights are counted in parameters. The root is all that lies outside the layers."""
 
     layer_weights: list[int]
     root_weights: int
@@ -42,7 +41,7 @@ class ModelSizes:
     vocabulary: int
     hidden: int
     cached_values: int  # that a sampler's KV cache holds for a token
-    token_bytes: list[float]  # that each layer keeps for backward, on one tensor-parallel rank
+    token_bytes: list[float]  # each layer's saved activations for a token, on one tensor-parallel rank
     trace_failure: str | None  # why `token_bytes` are only a guess
 
     @property
@@ -55,17 +54,18 @@ class ModelSizes:
 
 
 def meta_model(model_config: PreTrainedConfig) -> LogprobModel:
+    """Builds the stock model on the meta device."""
     model_config = copy.deepcopy(model_config)
     try:
         with _META:
             model = AutoModelForCausalLM.from_config(model_config, dtype=torch.float32, attn_implementation="eager")
     except Exception as error:  # each architecture refuses its config in its own way
-        raise InputError(f"policy.model_name: its config makes no model: {summarize(error)}") from None
+        raise InputError(f"policy.model_name: no model can be built from its config: {summarize(error)}") from None
     return LogprobModel(model, LogitTransform(), shares_prompts=True)
 
 
-def _share_of_layers(model_config: PreTrainedConfig, ranks: int) -> PreTrainedConfig:
-    """The config of a model whose layers are one tensor-parallel rank's."""
+def _tensor_parallel_shard(model_config: PreTrainedConfig, ranks: int) -> PreTrainedConfig:
+    """Returns the config of a model whose layers are one tensor-parallel rank's."""
     model_config = copy.deepcopy(model_config)
     if ranks > 1:
         text = model_config.get_text_config()
@@ -76,9 +76,9 @@ def _share_of_layers(model_config: PreTrainedConfig, ranks: int) -> PreTrainedCo
     return model_config
 
 
-def _trace(config: PolicyConfig, model_config: PreTrainedConfig) -> list[float]:
-    """Adds up, for each layer, the tensors that autograd saves."""
-    lm = meta_model(_share_of_layers(model_config, config.dtensor_cfg.tensor_parallel_size))
+def _traceable_model(config: PolicyConfig, model_config: PreTrainedConfig) -> LogprobModel:
+    """Builds a meta model with the transforms that change what is saved for backward."""
+    lm = meta_model(_tensor_parallel_shard(model_config, config.dtensor_cfg.tensor_parallel_size))
     keep_gpu_kernels_to_gpus(lm)
     patch_norms(lm)
     lm.model.set_attn_implementation(attention.IMPLEMENTATION)
@@ -86,32 +86,45 @@ def _trace(config: PolicyConfig, model_config: PreTrainedConfig) -> list[float]:
     fuse_blocks(lm)
     for weight in lm.parameters():
         weight.data = weight.data.to(DTYPES[config.precision].compute)
+    return lm
 
+
+def _activation_bytes(config: PolicyConfig, model_config: PreTrainedConfig) -> list[float]:
+    """Returns, for each layer, the bytes that autograd saves for a token."""
+    lm = _traceable_model(config, model_config)
     layers = find_layers(lm)
-    casting = {lm.model.get_submodule(name) for name in fp8_linears(lm)} if config.fp8_cfg.enabled else set()
-    kept = dict.fromkeys(layers, 0)
-    inside: list[nn.Module] = []  # the layer that is running, and perhaps an FP8 linear in it
-    seen = {(weight.untyped_storage(), is_cast) for weight in lm.parameters() for is_cast in (False, True)}
+    in_fp8 = {lm.model.get_submodule(name) for name in fp8_linears(lm)} if config.fp8_cfg.enabled else set()
+    saved_bytes = dict.fromkeys(layers, 0)
+    running: list[nn.Module] = []  # a layer, and perhaps an FP8 linear in it
+    # A storage counts once as it is and once in FP8. Weights do not count.
+    seen = {(weight.untyped_storage(), is_fp8) for weight in lm.parameters() for is_fp8 in (False, True)}
 
     def count(tensor: Tensor) -> None:
-        is_cast = bool(inside) and inside[-1] in casting
-        if inside and (tensor.untyped_storage(), is_cast) not in seen:
-            seen.add((tensor.untyped_storage(), is_cast))
-            kept[inside[0]] += tensor.numel() if is_cast else tensor.untyped_storage().nbytes()
+        if not running:
+            return
+        storage = tensor.untyped_storage()
+        is_fp8 = running[-1] in in_fp8
+        if (storage, is_fp8) not in seen:
+            seen.add((storage, is_fp8))
+            saved_bytes[running[0]] += tensor.numel() if is_fp8 else storage.nbytes()
+
+    def enter(module: nn.Module, *_: Any) -> None:
+        running.append(module)
 
     def leave(*_: Any) -> None:
-        inside.pop()
+        running.pop()
 
-    with ExitStack() as context:
-        for module in (*layers, *casting):
-            module.register_forward_pre_hook(lambda module, _: inside.append(module))
-            module.register_forward_hook(leave)
-        context.enter_context(torch.enable_grad())
-        context.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)))
-        context.enter_context(attention.attending_within((Segment(_TRACED_TOKENS, None),)))
-        ids = torch.arange(_TRACED_TOKENS, device=_META)
+    for module in (*layers, *in_fp8):
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(leave)
+    ids = torch.arange(_TRACED_TOKENS, device=_META)
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
+        attention.attending_within((Segment(_TRACED_TOKENS, None),)),
+    ):
         lm.head_input(ids, position_ids=ids[None])
-    return [size / _TRACED_TOKENS for size in kept.values()]
+    return [size / _TRACED_TOKENS for size in saved_bytes.values()]
 
 
 def _count(weights: Iterable[nn.Parameter]) -> int:
@@ -119,12 +132,14 @@ def _count(weights: Iterable[nn.Parameter]) -> int:
 
 
 def _key_width(model_config: PreTrainedConfig, hidden: int) -> int:
+    """Returns the size of a token's keys in one layer, over all heads."""
     sizes = {key: value for key, value in model_config.get_text_config().to_dict().items() if isinstance(value, int)}
     heads = sizes.get("num_attention_heads") or 1
     return sizes.get("num_key_value_heads", heads) * sizes.get("head_dim", hidden // heads)
 
 
 def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> ModelSizes:
+    """Counts a model's weights and activations, as this config would train it."""
     lm = meta_model(model_config)
     add_adapters(lm, config, 0, _META)
     layers = find_layers(lm)
@@ -133,8 +148,9 @@ def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> Model
     head = lm.model.get_output_embeddings() or lm.model.get_input_embeddings()
     vocabulary, hidden = head.weight.shape
     try:
-        token_bytes, failure = _trace(config, model_config), None
-    except Exception as error:  # a forward pass that reads its tensors' values can fail in any way there
+        token_bytes = _activation_bytes(config, model_config)
+        failure = None
+    except Exception as error:  # a forward pass that reads its tensors' values can fail in any way on meta
         token_bytes = [_GUESSED_WIDTHS * hidden * DTYPES[config.precision].compute.itemsize] * len(layers)
         failure = summarize(error)
     in_fp8 = fp8_linears(lm) if config.fp8_cfg.enabled else []

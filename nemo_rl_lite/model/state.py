@@ -1,4 +1,4 @@
-"""A worker's part of a checkpoint. Weights are saved with all their bits, so any precision and layout can load them."""
+"""Saves and restores a worker's part of a checkpoint. Weights are in fp32, so any precision and layout loads them."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -16,18 +16,20 @@ _SHARDED = ("weight", "mean", "mean_square")
 
 
 def _trained(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """Frozen weights come from the model's own files again."""
+    """Returns the weights to save. Frozen ones are loaded from the model's own files again."""
     return [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
 
 
 @torch.no_grad()
 def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[str, Part]:
-    """Copies in host memory, which training cannot change while they are written."""
+    """Copies this rank's weights and optimizer state to host memory, so training can go on while they are written."""
     parts: dict[str, Part] = {}
     for name, parameter in _trained(model):
-        state, offset = optimizer.saved_state(parameter), tuple(span.start for span in shard_region(parameter))
+        state = optimizer.saved_state(parameter)
+        offset = tuple(span.start for span in shard_region(parameter))
         if is_first_copy(parameter) and state["weight"].numel():
-            parts |= {f"{kind}/{name}": Part(state[kind].to("cpu", copy=True), offset) for kind in _SHARDED}
+            for kind in _SHARDED:
+                parts[f"{kind}/{name}"] = Part(state[kind].to("cpu", copy=True), offset)
         if rank == 0:
             parts[f"step/{name}"] = Part(state["step"].to("cpu", copy=True)[None], (0,))
     return parts
@@ -35,20 +37,26 @@ def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[s
 
 @torch.no_grad()
 def restore(model: nn.Module, optimizer: CompensatedAdamW, reader: Reader) -> None:
+    """Loads this rank's shards of the weights and the optimizer state."""
     for name, parameter in _trained(model):
         state = {kind: reader.read(f"{kind}/{name}", shard_region(parameter)) for kind in _SHARDED}
-        optimizer.load_state(parameter, state | {"step": reader.read(f"step/{name}")[0]})
+        state["step"] = reader.read(f"step/{name}")[0]
+        optimizer.load_state(parameter, state)
 
 
 class BackgroundWrite:
+    """Writes a snapshot to a file, on a thread of its own."""
+
     def __init__(self, path: Path, parts: dict[str, Part]) -> None:
         thread = ThreadPoolExecutor(1)
         self._writing: Future[str] = thread.submit(write_parts, path, parts)
         thread.shutdown(wait=False)
 
     def outcome(self, wait: bool) -> str | OSError | None:
-        """The file's checksum, what went wrong, or None while it is being written."""
+        """Returns the file's checksum, what went wrong, or None while it is being written."""
+        if not wait and not self._writing.done():
+            return None
         try:
-            return self._writing.result() if wait or self._writing.done() else None
+            return self._writing.result()
         except (OSError, SafetensorError) as error:
             return OSError(str(error))

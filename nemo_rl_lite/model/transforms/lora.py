@@ -25,7 +25,9 @@ def _has_suffix(name: str, suffix: str) -> bool:
 def _targets(model: PreTrainedModel, layers: list[nn.Module], suffixes: list[str] | None) -> dict[str, nn.Module]:
     """Returns the layers' linears whose names end in one of the suffixes, or all if there are none."""
     in_layers = {module for layer in layers for module in layer.modules()}
-    linears = {name: module for name, module in model.named_modules() if module in in_layers and is_plain_linear(module)}
+    linears = {
+        name: module for name, module in model.named_modules() if module in in_layers and is_plain_linear(module)
+    }
     if not suffixes:
         return linears
     for suffix in suffixes:
