@@ -1,4 +1,4 @@
-"""Decides which workers go where. It refuses what the cluster does not have, since Ray would wait for it for ever."""
+"""Decides which workers go where. It refuses resources that the cluster lacks, since Ray would wait for ever."""
 
 from dataclasses import dataclass, replace
 
@@ -6,9 +6,13 @@ from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.utils.errors import InputError
 
+_COLOCATED = "policy.generation.colocated"
+
 
 @dataclass(frozen=True)
 class Placement:
+    """The number and kind of a group's workers."""
+
     nodes: int
     workers_per_node: int
     on_gpus: bool
@@ -19,19 +23,24 @@ class Placement:
         return self.nodes * self.workers_per_node
 
     def __str__(self) -> str:
-        return f"{self.size} on {'GPUs' if self.on_gpus else f'CPUs, {self.threads} thread(s) each'}"
+        if self.on_gpus:
+            return f"{self.size} on GPUs"
+        return f"{self.size} on CPUs, {self.threads} thread(s) each"
 
 
 def plan_placement(config: ClusterConfig, node_resources: list[dict[str, float]]) -> Placement:
+    """Places a run's workers on the cluster's nodes: one on each GPU, or `cpu_workers_per_node` with no GPUs."""
     usable = [node for node in node_resources if node.get("CPU")]
-    gpus = [int(node.get("GPU", 0)) for node in usable]
     if config.num_nodes > len(usable):
         raise InputError(
             f"cluster.num_nodes asks for {config.num_nodes} nodes, but Ray has {len(usable)} with CPUs; "
             "cluster.address names a cluster to join"
         )
-    available = sorted(gpus, reverse=True)[config.num_nodes - 1]
-    wanted = (available or max(gpus)) if config.gpus_per_node is None else config.gpus_per_node
+    gpus = [int(node.get("GPU", 0)) for node in usable]
+    available = sorted(gpus, reverse=True)[config.num_nodes - 1]  # on each of the best nodes
+    wanted = config.gpus_per_node
+    if wanted is None:
+        wanted = available or max(gpus)  # if too few nodes have GPUs, refuse rather than fall back to CPUs
     if wanted > available:
         raise InputError(
             f"cluster.gpus_per_node asks for {wanted} GPUs on each of {config.num_nodes} node(s), "
@@ -43,39 +52,71 @@ def plan_placement(config: ClusterConfig, node_resources: list[dict[str, float]]
 
 
 def split_placement(whole: Placement, config: GenerationConfig, overlapped: bool) -> tuple[Placement, Placement]:
-    """The policy's share and the engines'. The policy has the first of the nodes, and the engines the last."""
-    colocated, resources, width = (
-        config.colocated.enabled,
-        config.colocated.resources,
-        config.vllm_cfg.tensor_parallel_size,
-    )
-    key, nodes = "policy.generation.colocated", resources.num_nodes or whole.nodes
-    if nodes > whole.nodes:
-        raise InputError(f"{key}.resources.num_nodes asks for {nodes} of cluster.num_nodes, which is {whole.nodes}")
-    own_nodes = nodes < whole.nodes
-    policy = replace(whole, nodes=whole.nodes - nodes) if own_nodes else whole
+    """Splits a run's placement into the policy's and the engines'. `overlapped` means that both work at once.
 
-    if not whole.on_gpus:
-        if resources.gpus_per_node:
-            raise InputError(
-                f"{key}.resources.gpus_per_node asks for {resources.gpus_per_node} GPUs, but the run has 0"
-            )
-        halves = 1 if own_nodes or (colocated and not overlapped) else 2  # those who take turns each use every core
-        threads = whole.threads * whole.workers_per_node // (halves * config.cpu_replicas * width)
-        policy = replace(policy, threads=max(1, whole.threads // halves))
-        return policy, Placement(nodes, config.cpu_replicas, False, max(1, threads))
-
-    if colocated and overlapped:
-        raise InputError(f"grpo.async_grpo generates while it trains, so on GPUs it needs {key}.enabled=false")
-    gpus = resources.gpus_per_node or (whole.workers_per_node if colocated or own_nodes else 0)
-    splits_nodes = not (colocated or own_nodes)
-    if not 0 < gpus <= whole.workers_per_node - splits_nodes:
+    The policy gets the first nodes, and the engines the last.
+    """
+    engine_nodes = config.colocated.resources.num_nodes or whole.nodes
+    if engine_nodes > whole.nodes:
         raise InputError(
-            f"{key}.resources.gpus_per_node is {resources.gpus_per_node or 'not set'}, of {whole.workers_per_node} "
-            "GPUs a node; generation and training each need some, unless resources.num_nodes gives it whole nodes"
+            f"{_COLOCATED}.resources.num_nodes asks for {engine_nodes} of cluster.num_nodes, which is {whole.nodes}"
         )
-    if gpus % width:
-        raise InputError(f"policy.generation.vllm_cfg.tensor_parallel_size={width} does not divide {gpus} GPUs a node")
+    if whole.on_gpus:
+        return _split_gpus(whole, config, engine_nodes, overlapped)
+    return _split_cores(whole, config, engine_nodes, overlapped)
+
+
+def _split_cores(
+    whole: Placement, config: GenerationConfig, engine_nodes: int, overlapped: bool
+) -> tuple[Placement, Placement]:
+    gpus = config.colocated.resources.gpus_per_node
+    if gpus:
+        raise InputError(f"{_COLOCATED}.resources.gpus_per_node asks for {gpus} GPUs, but the run has 0")
+
+    if engine_nodes < whole.nodes:
+        policy = replace(whole, nodes=whole.nodes - engine_nodes)
+        shares = 1
+    else:
+        policy = whole
+        alternate = config.colocated.enabled and not overlapped
+        shares = 1 if alternate else 2  # when only one works at a time, each can use every core
+    policy = replace(policy, threads=max(1, whole.threads // shares))
+
+    cores = whole.threads * whole.workers_per_node
+    engine_processes = config.cpu_replicas * config.vllm_cfg.tensor_parallel_size
+    engine_threads = max(1, cores // (shares * engine_processes))
+    return policy, Placement(engine_nodes, config.cpu_replicas, on_gpus=False, threads=engine_threads)
+
+
+def _split_gpus(
+    whole: Placement, config: GenerationConfig, engine_nodes: int, overlapped: bool
+) -> tuple[Placement, Placement]:
+    colocated = config.colocated.enabled
+    if colocated and overlapped:
+        raise InputError(f"grpo.async_grpo generates while it trains, so on GPUs it needs {_COLOCATED}.enabled=false")
+
+    asked = config.colocated.resources.gpus_per_node
+    splits_nodes = not colocated and engine_nodes == whole.nodes
     if splits_nodes:
-        policy = replace(policy, workers_per_node=whole.workers_per_node - gpus)
-    return policy, Placement(nodes, gpus // width, True, whole.threads)
+        engine_gpus = asked or 0
+        most_gpus = whole.workers_per_node - 1  # the policy needs one
+    else:
+        engine_gpus = asked or whole.workers_per_node
+        most_gpus = whole.workers_per_node
+    if not 0 < engine_gpus <= most_gpus:
+        raise InputError(
+            f"{_COLOCATED}.resources.gpus_per_node is {asked or 'not set'}, of {whole.workers_per_node} GPUs a node; "
+            "generation and training each need some, unless resources.num_nodes gives generation whole nodes"
+        )
+    tp_size = config.vllm_cfg.tensor_parallel_size
+    if engine_gpus % tp_size:
+        raise InputError(
+            f"policy.generation.vllm_cfg.tensor_parallel_size={tp_size} does not divide {engine_gpus} GPUs a node"
+        )
+
+    policy = whole
+    if engine_nodes < whole.nodes:
+        policy = replace(whole, nodes=whole.nodes - engine_nodes)
+    elif splits_nodes:
+        policy = replace(whole, workers_per_node=whole.workers_per_node - engine_gpus)
+    return policy, Placement(engine_nodes, engine_gpus // tp_size, on_gpus=True, threads=whole.threads)

@@ -1,42 +1,43 @@
-"""What to use here for a key of NeMo RL's or TRL's that we spell differently or lack."""
+"""Advises what to use in place of a NeMo RL or TRL key that we spell differently or lack."""
 
 import re
 
-_PACKS = "rows are always packed; policy.sequence_packing.train_mb_tokens sizes the packs of every forward pass"
-_OWN = "drop it: "
+_PACKS = "examples are always packed; policy.sequence_packing.train_mb_tokens sizes every micro-batch, in tokens"
 
-# A pattern also covers all keys below it. The first that matches wins.
+# Advice by a pattern of keys. A pattern also covers all keys below it. The first that matches wins.
 NEMO_RL = {
     r"(dpo|sft|grpo)\.(val_batches|max_val_samples)": (
         "the whole validation set is scored; size it with data.validation_fraction"
     ),
     r"(dpo|sft|grpo)\.val_(global_|micro_)?batch_size": _PACKS,
-    r"(dpo|sft|grpo)\.val_at_end": _OWN + "the last step is always validated",
+    r"(dpo|sft|grpo)\.val_at_end": "drop it: the last step is always validated",
     r"dpo\.preference_loss": "use dpo.loss_type",
     r"grpo\.async_grpo\.\w+": "grpo.async_grpo.enabled is the only key; rollouts are always one step ahead",
     r"grpo\.batch_multiplier": "grpo.dynamic_sampling_max_gen_batches bounds the extra sampling",
-    r"grpo\.reward_(shaping|scaling)": "add a function to grpo.rewards, and weigh it in grpo.reward_weights",
+    r"grpo\.reward_(shaping|scaling)": "add a function to grpo.rewards, and weight it in grpo.reward_weights",
     r"loss_fn\.(ratio_clip_c|use_on_policy_kl_approximation|reference_policy_kl_type|kl_\w+)": (
         "there is none; grpo.loss names a loss of your own"
     ),
     r"checkpointing\.checkpoint_must_save_by": "send SIGTERM ahead of the deadline, which saves and stops the run",
-    r"checkpointing\.(model_save_format|save_consolidated)": _OWN + "model/ is always whole safetensors",
+    r"checkpointing\.(model_save_format|save_consolidated)": "drop it: model/ is always whole safetensors",
     r"policy\.megatron_cfg": "there is no Megatron backend; policy.dtensor_cfg sets the layout and policy.fp8_cfg FP8",
     r"policy\.(dynamic_batching|sequence_packing|logprob_batch_size)": _PACKS,
-    r"policy\.(logprob_chunk_size|make_sequence_length_divisible_by|generation_batch_size)": _OWN
-    + "it is chosen for you",
+    r"policy\.(logprob_chunk_size|make_sequence_length_divisible_by|generation_batch_size)": (
+        "drop it: it is chosen for you"
+    ),
     r"policy\.offload_optimizer_for_logprob": "use policy.dtensor_cfg.cpu_offload, or dpo.reference=offloaded",
     r"policy\.refit_buffer_size_gb": "use policy.generation.refit_bucket_mib",
-    r"policy\.dtensor_cfg\.(enabled|_v2|automodel_kwargs|clear_cache_every_n_steps)": _OWN + "there is one backend",
+    r"policy\.dtensor_cfg\.(enabled|_v2|automodel_kwargs|clear_cache_every_n_steps)": "drop it: there is one backend",
     r"policy\.dtensor_cfg\.sequence_parallel": "use policy.dtensor_cfg.context_parallel_size",
-    r"policy\.dtensor_cfg\.custom_parallel_plan": _OWN + "the model's own base_model_tp_plan is used",
+    r"policy\.dtensor_cfg\.custom_parallel_plan": "drop it: the model's own base_model_tp_plan is used",
     r"policy\.dtensor_cfg\.env_vars": "set them in the environment that Ray starts in",
     r"policy\.dtensor_cfg\.lora_cfg\.(match_all_linear|exclude_modules)": (
-        "use policy.dtensor_cfg.lora_cfg.target_modules; null is every linear"
+        "use policy.dtensor_cfg.lora_cfg.target_modules; null is every linear layer"
     ),
-    r"policy\.dtensor_cfg\.lora_cfg\.(dropout\w*|lora_A_init|use_triton)": _OWN
-    + "adapters are peft's defaults, with no dropout",
-    r"policy\.optimizer\.(name|kwargs\.(foreach|fused))": _OWN + "the optimizer is always a fused AdamW",
+    r"policy\.dtensor_cfg\.lora_cfg\.(dropout\w*|lora_A_init|use_triton)": (
+        "drop it: adapters are peft's defaults, with no dropout"
+    ),
+    r"policy\.optimizer\.(name|kwargs\.(foreach|fused))": "drop it: the optimizer is always a fused AdamW",
     r"policy\.scheduler(\.kwargs|\.milestones)?$|policy\.scheduler\.kwargs": (
         "use policy.scheduler.name and policy.scheduler.warmup_steps"
     ),
@@ -48,8 +49,9 @@ NEMO_RL = {
     r"policy\.generation\.vllm_cfg\.(pipeline|expert)_parallel_size": (
         "only policy.generation.vllm_cfg.tensor_parallel_size splits an engine"
     ),
-    r"policy\.generation\.(vllm_kwargs|vllm_cfg\.(enforce_eager|use_deep_gemm|num_\w+_layers_in_bf16))": _OWN
-    + "vLLM's other options are not passed on",
+    r"policy\.generation\.(vllm_kwargs|vllm_cfg\.(enforce_eager|use_deep_gemm|num_\w+_layers_in_bf16))": (
+        "drop it: vLLM's other options are not passed on"
+    ),
     r"data\.dataset_name": "use data.train.dataset_name, with a hub id",
     r"data\.train_(data_path|split)": "use data.train.data_path and data.train.split",
     r"data\.val_(data_paths?|split)": "use data.validation.data_path and data.validation.split",
@@ -63,10 +65,11 @@ NEMO_RL = {
     r"logger\.(mlflow|swanlab)(_enabled)?": (
         "use logger.wandb_enabled or logger.tensorboard_enabled, or read metrics.jsonl"
     ),
-    r"logger\.(monitor_gpus|gpu_monitoring)": _OWN + "wandb records the driver's node, and performance/ the workers",
+    r"logger\.(monitor_gpus|gpu_monitoring)": "drop it: wandb records the driver's node, and performance/ the workers",
     r"logger\.num_val_samples_to_print": "grpo.num_logged_samples sets how many go to samples.jsonl and wandb",
 }
 
+# Our key for each of TRL's.
 TRL = {
     "model_name_or_path": "policy.model_name",
     "learning_rate": "policy.optimizer.kwargs.lr",
@@ -76,7 +79,7 @@ TRL = {
     "num_train_epochs": "dpo.max_num_epochs, or the same under sft or grpo",
     "eval_steps": "dpo.val_period, or the same under sft or grpo",
     "per_device_train_batch_size": "policy.sequence_packing.train_mb_tokens",
-    "gradient_accumulation_steps": "policy.train_global_batch_size, which counts a whole step's rows",
+    "gradient_accumulation_steps": "policy.train_global_batch_size, which counts a whole step's examples",
     "gradient_checkpointing": "policy.dtensor_cfg.activation_checkpointing",
     "bf16": "precision=bfloat16-mixed",
     "max_length": "policy.max_total_sequence_length",
@@ -91,7 +94,10 @@ TRL = {
 
 
 def advice(key: str) -> str | None:
+    """Returns the advice for an unknown key, or None if there is none."""
     if key in TRL:
         return f"{key} is TRL's; use {TRL[key]}"
-    found = next((text for pattern, text in NEMO_RL.items() if re.match(rf"({pattern})(\.|$)", key)), None)
-    return found and f"{key} is NeMo RL's; {found}"
+    for pattern, text in NEMO_RL.items():
+        if re.match(rf"({pattern})(\.|$)", key):
+            return f"{key} is NeMo RL's; {text}"
+    return None

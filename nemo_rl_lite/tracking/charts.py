@@ -5,10 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-LEFT, RIGHT, TOP, BOTTOM = 66, 368, 10, 170
-MOST_POINTS = 600
+# The edges of the plot area. As in SVG, y grows downwards.
+LEFT = 66
+RIGHT = 368
+TOP = 10
+BOTTOM = 170
+MOST_POINTS = 600  # that a curve keeps, besides its two ends
+_INTERVALS = 5  # the most tick spacings that the values span
+_LARGEST = 1e300  # beyond it, the axis's arithmetic could overflow
 
-Points = list[tuple[int, float]]
+Points = list[tuple[int, float]]  # (step, value)
 
 
 class Curve(NamedTuple):
@@ -20,47 +26,72 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    curves: list[tuple[Curve, list[tuple[float, float]]]]  # each with its points' places
-    x_ticks: list[tuple[float, str]]
+    curves: list[tuple[Curve, list[tuple[float, float]]]]  # each with its points' (x, y)
+    x_ticks: list[tuple[float, str]]  # (coordinate, label)
     y_ticks: list[tuple[float, str]]
 
 
-def _thinned(points: Points) -> Points:
-    """Keeps the ends, and each stretch's lowest and highest, so that no spike is lost."""
+def _downsample(points: Points) -> Points:
+    """Keeps the ends, and each window's lowest and highest point, so that no spike is lost."""
     size = math.ceil(2 * len(points) / MOST_POINTS)
-    stretches = [points[start : start + size] for start in range(0, len(points), size)]
-    extremes = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
-    return sorted({points[0], points[-1], *extremes})
+    kept = {points[0], points[-1]}
+    for start in range(0, len(points), size):
+        window = points[start : start + size]
+        kept.add(min(window, key=lambda point: point[1]))
+        kept.add(max(window, key=lambda point: point[1]))
+    return sorted(kept)
 
 
-def _ticks(low: float, high: float, least_step: float = 0) -> tuple[list[float], float]:
-    """Round values that span the range, and the step between them."""
-    if high - low <= 1e-12 * max(abs(low), abs(high), 1e-280):
+def _ticks(low: float, high: float, min_spacing: float) -> tuple[list[float], float]:
+    """Returns round values that span the range, and the spacing between them."""
+    is_flat = high - low <= 1e-12 * max(abs(low), abs(high), 1e-280)
+    if is_flat:
         margin = abs(low) / 10 or 1
-        low, high = low - margin, high + margin
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(least_step, next(power * n for n in (1, 2, 5, 10, 20) if (high - low) / (power * n) <= 5))
-    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)], step
+        low -= margin
+        high += margin
+    span = high - low
+    power = 10.0 ** math.floor(math.log10(span / _INTERVALS))
+    round_spacings = [power * factor for factor in (1, 2, 5, 10, 20)]
+    finest = next(spacing for spacing in round_spacings if span / spacing <= _INTERVALS)
+    spacing = max(min_spacing, finest)
+    multiples = range(math.floor(low / spacing), math.ceil(high / spacing) + 1)
+    return [multiple * spacing for multiple in multiples], spacing
 
 
-def _axis(
-    values: Sequence[float], start: int, end: int, least_step: float = 0
-) -> tuple[list[float], list[tuple[float, str]]]:
-    """The values' places, and the ticks' with their labels."""
-    ticks, step = _ticks(min(values), max(values), least_step)
-    digits = max(6, math.ceil(math.log10(max(map(abs, ticks)) / step)) + 1)
-    places = [round(start + (end - start) * ((v - ticks[0]) / (ticks[-1] - ticks[0])), 1) for v in (*values, *ticks)]
-    return places[: len(values)], list(
-        zip(places[len(values) :], (f"{tick:.{digits}g}" for tick in ticks), strict=True)
-    )
+class _Axis:
+    """Maps a range of values to the coordinates from `start` to `end`."""
+
+    def __init__(self, values: Sequence[float], start: int, end: int, min_spacing: float = 0) -> None:
+        self._start = start
+        self._end = end
+        self._ticks, self._spacing = _ticks(min(values), max(values), min_spacing)
+
+    def coordinate(self, value: float) -> float:
+        fraction = (value - self._ticks[0]) / (self._ticks[-1] - self._ticks[0])
+        return round(self._start + (self._end - self._start) * fraction, 1)
+
+    def labelled_ticks(self) -> list[tuple[float, str]]:
+        """Returns each tick's coordinate, and a label with enough digits to tell it from the next."""
+        largest = max(abs(tick) for tick in self._ticks)
+        digits = max(6, math.ceil(math.log10(largest / self._spacing)) + 1)
+        return [(self.coordinate(tick), f"{tick:.{digits}g}") for tick in self._ticks]
 
 
 def lay_out(curves: list[Curve]) -> Chart | None:
-    """None if there is nothing finite to draw."""
-    finite = [curve._replace(points=[point for point in curve.points if abs(point[1]) < 1e300]) for curve in curves]
-    if not (curves := [curve._replace(points=_thinned(curve.points)) for curve in finite if curve.points]):
+    """Places the curves on shared axes. Returns None if they have no finite point."""
+    drawn = []
+    for curve in curves:
+        finite = [(step, value) for step, value in curve.points if abs(value) < _LARGEST]
+        if finite:
+            drawn.append(curve._replace(points=_downsample(finite)))
+    if not drawn:
         return None
-    steps, values = zip(*(point for curve in curves for point in curve.points), strict=True)
-    (xs, x_ticks), (ys, y_ticks) = _axis(steps, LEFT, RIGHT, least_step=1), _axis(values, BOTTOM, TOP)
-    places = zip(xs, ys, strict=True)
-    return Chart([(curve, [next(places) for _ in curve.points]) for curve in curves], x_ticks, y_ticks)
+
+    points = [point for curve in drawn for point in curve.points]
+    x_axis = _Axis([step for step, _ in points], LEFT, RIGHT, min_spacing=1)
+    y_axis = _Axis([value for _, value in points], BOTTOM, TOP)
+    placed = []
+    for curve in drawn:
+        coordinates = [(x_axis.coordinate(step), y_axis.coordinate(value)) for step, value in curve.points]
+        placed.append((curve, coordinates))
+    return Chart(placed, x_axis.labelled_ticks(), y_axis.labelled_ticks())

@@ -1,4 +1,4 @@
-"""Sends each step to all that keep it: metrics.jsonl, wandb, TensorBoard, and in the end the report."""
+"""Sends each step's metrics to metrics.jsonl, wandb and TensorBoard, and writes the report at the end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,26 +10,29 @@ from nemo_rl_lite.tracking.run_folder import REPORT, RunFolder
 from nemo_rl_lite.tracking.tensorboard_run import tensorboard_run
 from nemo_rl_lite.tracking.wandb_run import wandb_run
 from nemo_rl_lite.utils.errors import InputError
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import warn
 
 Log = Callable[[int, dict[str, float]], None]
 
 
-def _report(folder: RunFolder) -> None:
+def _write_report_or_warn(folder: RunFolder) -> None:
     try:
         write_report([folder.path], folder.path / REPORT)
     except InputError as error:
-        say(f"Warning: {error}")
+        warn(str(error))
 
 
 @contextmanager
 def tracking(
     config: RunConfig, folder: RunFolder, record: dict[str, Any], after_step: int, last_step: int
 ) -> Iterator[Log]:
-    """The report is written also when the run fails or is stopped, which is when it is needed most."""
+    """Opens the trackers, sends them a resumed run's earlier steps, and yields `log(step, metrics)`.
+
+    The report is written on exit, also when the run fails or is stopped.
+    """
     folder.begin(record, after_step)
     with ExitStack() as stack:
-        stack.callback(_report, folder)
+        stack.callback(_write_report_or_warn, folder)
         dashboards = []
         if config.logger.wandb_enabled:
             dashboards.append(stack.enter_context(wandb_run(config, folder, record, last_step)))
@@ -40,7 +43,8 @@ def tracking(
                 dashboard(step, metrics)
 
         def log(step: int, metrics: dict[str, float]) -> None:
-            for keeper in (folder.log, *dashboards):
-                keeper(step, metrics)
+            folder.log(step, metrics)
+            for dashboard in dashboards:
+                dashboard(step, metrics)
 
         yield log

@@ -52,11 +52,14 @@ def test_a_reward_that_hangs_scores_zero_and_is_counted(score, body):
     assert score(body, reward_timeout_seconds=0.1) == [Reward(0, {"f": 0}, 1)]
 
 
-def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(capsys):
+def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(caplog):
     rewards, odd = WeightedRewards(GRPOSection()), replace(PROMPT, answer="Paris", place="line 9")
     rewards.check_answers([PROMPT, odd, PROMPT])
     assert [one.total for one in rewards.score([(prompt, MESSAGES, "4") for prompt in (odd, odd, PROMPT)])] == [0, 0, 1]
-    assert "1 row(s) can only score 0; the first: line 9" in capsys.readouterr().out
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING"
+    assert warning.message.startswith("1 example")
+    assert "line 9" in warning.message
 
 
 def test_a_tower_of_powers_does_not_hang_the_math_reward(score):

@@ -1,4 +1,4 @@
-"""A run's reward: the weighted sum of built-in functions and the user's own."""
+"""Computes a run's reward: the weighted sum of built-in functions and the user's own."""
 
 import copy
 import math
@@ -14,15 +14,17 @@ from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards import builtin
 from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.utils.errors import InputError, RunError
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import warn
 from nemo_rl_lite.utils.user_code import REGISTERED, find_function
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One reply's reward."""
+
     total: float
     parts: dict[str, float]  # unweighted, by name
-    timeouts: int
+    timeouts: int  # how many of the parts ran out of time, and so are 0
 
 
 def _format_reward(pattern: str) -> Callable[[str, str], float]:
@@ -34,9 +36,10 @@ def _format_reward(pattern: str) -> Callable[[str, str], float]:
 
 
 def _as_float(value: Any, function: Function, place: str) -> float:
+    """Converts what a reward function returned to a finite float. A timeout counts as 0."""
     if value is TIMED_OUT:
         return 0.0
-    if getattr(value, "ndim", None) == 0:  # of numpy or torch
+    if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
         value = value.item()
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise RunError(f"{function.label} gave {value!r:.60} on {place}; it should give a finite number")
@@ -44,24 +47,26 @@ def _as_float(value: Any, function: Function, place: str) -> float:
 
 
 class WeightedRewards:
+    """Scores replies with the functions in `grpo.rewards`, weighted by `grpo.reward_weights`."""
+
     def __init__(self, config: GRPOSection) -> None:
+        builtins = builtin.COMPARING | {"format": _format_reward(config.format_pattern)}
         self._functions: dict[str, Function] = {}
-        known = builtin.COMPARING | {"format": _format_reward(config.format_pattern)}
         for text in config.rewards:
-            if text in known and text in REGISTERED["reward"]:
+            if text in builtins and text in REGISTERED["reward"]:
                 raise InputError(f"grpo.rewards: {text} is built in, so register yours under another name")
-            found = known.get(text) or find_function("reward", "grpo.rewards", text, known)
-            function = Function(f"grpo.rewards: {text}", found, config.reward_timeout_seconds)
-            if (name := text.rpartition(":")[2]) in self._functions:
+            function = builtins.get(text) or find_function("reward", "grpo.rewards", text, builtins)
+            name = text.rpartition(":")[2]
+            if name in self._functions:
                 raise InputError(f"grpo.rewards: two are named {name}, and each needs a metric of its own")
-            self._functions[name] = function
+            self._functions[name] = Function(f"grpo.rewards: {text}", function, config.reward_timeout_seconds)
         self.names = list(self._functions)
         self._weights = config.reward_weights or [1.0] * len(self.names)
-        self._builtin = [text for text in config.rewards if text in known]
+        self._builtin_names = [text for text in config.rewards if text in builtins]
 
-    def _unreadable(self, prompts: Sequence[Prompt]) -> list[str]:
+    def _unreadable_answers(self, prompts: Sequence[Prompt]) -> list[str]:
         """Describes each answer that the math reward could never match."""
-        if "math" not in self._builtin:
+        if "math" not in self._builtin_names:
             return []
         parser = replace(self._functions["math"], function=builtin.parse_gold)
         parsed = parser.call_all([(prompt.place, (prompt.answer,)) for prompt in prompts])
@@ -72,33 +77,38 @@ class WeightedRewards:
         ]
 
     def check_answers(self, prompts: Sequence[Prompt]) -> None:
-        if len(problems := self._unreadable(prompts)) > len(prompts) / 2:
+        """Raises if the math reward is in use and cannot read most of the answers."""
+        problems = self._unreadable_answers(prompts)
+        if len(problems) > len(prompts) / 2:
             raise InputError(
                 f"{problems[0]}, nor in most others; grpo.rewards names other rewards, such as exact_match"
             )
 
+    def _arguments(self, name: str, prompt: Prompt, messages: list[Message], text: str) -> tuple[Any, ...]:
+        if name in self._builtin_names:
+            return text, prompt.answer
+        # A user's function gets copies, so that what it changes reaches no other.
+        return copy.deepcopy((messages, text, prompt.row))
+
     def score(self, replies: Sequence[tuple[Prompt, list[Message], str]]) -> list[Reward]:
-        """Takes each reply's row, the messages before it, and its text."""
-        if problems := self._unreadable(list({prompt.place: prompt for prompt, _, _ in replies}.values())):
-            say(f"Warning: {len(problems)} row(s) can only score 0; the first: {problems[0]}")
-        columns, timeouts = [], [0] * len(replies)
+        """Scores each reply, given as its example, the messages before it, and its text."""
+        distinct_prompts = {prompt.place: prompt for prompt, _, _ in replies}
+        problems = self._unreadable_answers(list(distinct_prompts.values()))
+        if problems:
+            warn(f"{len(problems)} example(s) can only score 0; the first: {problems[0]}")
+
+        parts: list[dict[str, float]] = [{} for _ in replies]
+        timeouts = [0] * len(replies)
         for name, function in self._functions.items():
-            # A user's function gets copies, so that what it changes reaches no other.
-            calls = [
-                (
-                    prompt.place,
-                    (text, prompt.answer) if name in self._builtin else copy.deepcopy((messages, text, prompt.row)),
-                )
-                for prompt, messages, text in replies
-            ]
-            values = function.call_all(calls)
-            timeouts = [count + (value is TIMED_OUT) for count, value in zip(timeouts, values, strict=True)]
-            columns.append([_as_float(value, function, place) for value, (place, _) in zip(values, calls, strict=True)])
-        return [
-            Reward(
-                sum(w * part for w, part in zip(self._weights, parts, strict=True)),
-                dict(zip(self.names, parts, strict=True)),
-                count,
-            )
-            for *parts, count in zip(*columns, timeouts, strict=True)
-        ]
+            calls = []
+            for prompt, messages, text in replies:
+                calls.append((prompt.place, self._arguments(name, prompt, messages, text)))
+            for index, value in enumerate(function.call_all(calls)):
+                place, _ = calls[index]
+                parts[index][name] = _as_float(value, function, place)
+                if value is TIMED_OUT:
+                    timeouts[index] += 1
+        return [Reward(self._total(part), part, count) for part, count in zip(parts, timeouts, strict=True)]
+
+    def _total(self, parts: dict[str, float]) -> float:
+        return sum(weight * parts[name] for name, weight in zip(self.names, self._weights, strict=True))
