@@ -1,4 +1,4 @@
-"""Times this library beside TRL, in turn, on this machine's CPU. `make bench` runs it; see docs/performance.md."""
+"""Times this library and TRL, one after the other, on the CPU. `make bench` runs it; see docs/performance.md."""
 
 import argparse
 import json
@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 from cpuinfo import get_cpu_info
-from measure import Measurement
-from trainers import ROWS, Workload, ours, trl
+from measure import STEP_TIME, Measurement
+from trainers import BATCH_SIZE, Workload, run_ours, run_trl
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
@@ -22,7 +22,7 @@ from nemo_rl_lite.ops.rms_norm import rms_norm
 from nemo_rl_lite.workers.meter import matmul_rate
 
 LOSS_TOLERANCE = 1e-4
-COMPARISONS = {"chat": "dpo", "long": "dpo", "sft": "sft", "grpo": "grpo"}
+COMPARISONS = {"chat": "dpo", "long": "dpo", "sft": "sft", "grpo": "grpo"}  # each part's algorithm
 PARTS = [*COMPARISONS, "ray", "scaling", "norm"]
 PHASES = "generation", "reference_forward", "forward", "backward", "optimizer", "refit"
 WORDS = [
@@ -55,92 +55,120 @@ WORDS = [
 ]
 
 
-def made_up(path: Path, prompt_words: int, reply_words: int) -> Path:
-    """Rows that serve as pairs, and as questions with answers."""
+def random_text(rng: random.Random, mean_words: int) -> str:
+    count = rng.randint(mean_words // 2, mean_words * 3 // 2)
+    return " ".join(rng.choices(WORDS, k=count))
+
+
+def write_random_data(path: Path, prompt_words: int, reply_words: int, pairs: bool) -> Path:
+    """Writes 20 batches of random words: preference pairs, or else questions with answers."""
     rng = random.Random(0)
-
-    def text(words: int) -> str:
-        return " ".join(rng.choices(WORDS, k=rng.randint(words // 2, words * 3 // 2)))
-
     with path.open("w") as file:
-        for _ in range(20 * ROWS):
-            row: dict[str, object] = {"question": text(prompt_words), "answer": f"{text(reply_words)} 7"}
-            if "pairs" in path.name:
-                row = {side: [{"role": "assistant", "content": text(reply_words)}] for side in ("chosen", "rejected")}
-                row["prompt"] = [{"role": "user", "content": text(prompt_words)}]
-            print(json.dumps(row), file=file)
+        for _ in range(20 * BATCH_SIZE):
+            question = random_text(rng, prompt_words)
+            answer = f"{random_text(rng, reply_words)} 7"
+            example: dict[str, object] = {"question": question, "answer": answer}
+            if pairs:
+                example = {}
+                for side in ("chosen", "rejected"):
+                    example[side] = [{"role": "assistant", "content": random_text(rng, reply_words)}]
+                example["prompt"] = [{"role": "user", "content": random_text(rng, prompt_words)}]
+            print(json.dumps(example), file=file)
     return path
 
 
-def phases(run: Measurement) -> dict[str, float]:
+def phase_seconds(run: Measurement) -> dict[str, float]:
+    """Returns the mean time of each phase that the run logged."""
     return {name: run.mean(f"timing/train/{name}") for name in PHASES if f"timing/train/{name}" in run.steps[0]}
 
 
-def compare(work: Workload, folder: Path, python: Path, compiles: bool, rate: float) -> None:
-    runs = {"ours": ours(work, folder / "ours"), "TRL": trl(work, folder / "trl", python, torch_compile=compiles)}
-    own, peer = runs.values()
-    # Both are credited with the tokens and the products of our step, which is the same work.
-    tokens, flops = (
-        statistics.fmean(step[name] * step["timing/train/total_step_time"] for step in own.steps[1:])
-        for name in ("performance/tokens_per_sec", "performance/model_tflops")
-    )
-    for name, run in runs.items():
+def amount_per_step(run: Measurement, rate_name: str) -> float:
+    """Converts a metric that is per second to its mean amount per step, without step 1."""
+    return statistics.fmean(step[rate_name] * step[STEP_TIME] for step in run.steps[1:])
+
+
+def each_step(run: Measurement, name: str, spec: str) -> str:
+    return ", ".join(format(step[name], spec) for step in run.steps)
+
+
+def compare_with_trl(work: Workload, folder: Path, python: Path, compiles: bool, peak_flops: float) -> None:
+    """Prints both trainers' speed and memory, and exits if their losses disagree."""
+    ours = run_ours(work, folder / "ours")
+    peer = run_trl(work, folder / "trl", python, torch_compile=compiles)
+
+    # Both are credited with the tokens and the FLOPs of our step, which is the same work.
+    tokens = amount_per_step(ours, "performance/tokens_per_sec")
+    flops = amount_per_step(ours, "performance/model_tflops") * 1e12
+    for name, run in (("ours", ours), ("TRL", peer)):
+        mfu = flops / run.seconds / peak_flops
         print(
-            f"  {name:4} {run.seconds:6.1f} s a step, {tokens / run.seconds:4.0f} tokens/s, "
-            f"{flops * 1e12 / run.seconds / rate:4.0%} of the product rate, peak {run.peak_gib:.2f} GiB, "
-            f"first step done after {run.first_step_seconds:.0f} s; "
-            f"each: {', '.join(format(step['timing/train/total_step_time'], '.1f') for step in run.steps)}"
+            f"  {name:4} {run.seconds:6.1f} s a step, {tokens / run.seconds:4.0f} tokens/s, MFU {mfu:4.0%}, "
+            f"peak {run.peak_gib:.2f} GiB, first step done after {run.first_step_seconds:.0f} s; "
+            f"each: {each_step(run, STEP_TIME, '.1f')}"
         )
-    print(f"  {peer.seconds / own.seconds:.2f} times as fast, in {own.peak_gib / peer.peak_gib:.2f} of the memory")
-    print("  our phases:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases(own).items()))
+    print(f"  {peer.seconds / ours.seconds:.2f} times as fast, in {ours.peak_gib / peer.peak_gib:.2f} of the memory")
+    print("  our phases:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phase_seconds(ours).items()))
+
     if work.algorithm == "grpo":
-        lengths = " and ".join(f"{run.mean('train/mean_gen_tokens_per_sample'):.0f}" for run in runs.values())
+        lengths = " and ".join(f"{run.mean('train/mean_gen_tokens_per_sample'):.0f}" for run in (ours, peer))
         print(f"  the samples differ, so losses are not compared; completions have {lengths} tokens")
         return
-    gap = max(abs(a["train/loss"] - b["train/loss"]) for a, b in zip(own.steps, peer.steps, strict=True))
-    print(f"  losses {', '.join(format(step['train/loss'], '.6f') for step in own.steps)}; TRL's within {gap:.1e}")
-    if not gap < LOSS_TOLERANCE:
+    gap = max(abs(a["train/loss"] - b["train/loss"]) for a, b in zip(ours.steps, peer.steps, strict=True))
+    print(f"  losses {each_step(ours, 'train/loss', '.6f')}; TRL's within {gap:.1e}")
+    if not gap < LOSS_TOLERANCE:  # also if it is NaN
         raise SystemExit("The losses disagree, so the two did not do the same work")
 
 
-def cost_of_ray(work: Workload, folder: Path) -> None:
-    """A machine's speed wanders by more than Ray costs, so the time outside the worker's phases is given too."""
-    runs = {launcher: ours(work, folder / launcher, f"cluster.launcher={launcher}") for launcher in ("ray", "local")}
+def compare_launchers(work: Workload, folder: Path) -> None:
+    """Prints the step time with and without Ray.
+
+    A machine's speed varies by more than Ray costs, so the time outside the worker's phases is printed too.
+    """
+    runs = {name: run_ours(work, folder / name, f"cluster.launcher={name}") for name in ("ray", "local")}
     for name, run in runs.items():
-        outside = run.seconds - sum(phases(run).values())
+        outside = run.seconds - sum(phase_seconds(run).values())
         print(f"  {name:5} {run.seconds:.2f} s a step, {outside / run.seconds:.2%} of it outside the phases")
     print(f"  Ray's step is {runs['ray'].seconds / runs['local'].seconds:.3f} times the local one")
 
 
-def scaling(work: Workload, folder: Path) -> None:
-    """The large batch's second step has the rows of the small one's steps 11 to 20."""
-    small = ours(replace(work, steps=20), folder / "small")
-    large = ours(replace(work, steps=2), folder / "large", f"policy.train_global_batch_size={10 * ROWS}")
+def compare_batch_sizes(work: Workload, folder: Path) -> None:
+    """Prints the step time and the memory at the usual batch size and at ten times that."""
+    large_size = 10 * BATCH_SIZE
+    small = run_ours(replace(work, steps=20), folder / "small")
+    large = run_ours(replace(work, steps=2), folder / "large", f"policy.train_global_batch_size={large_size}")
+    # The large run's step 2 has the examples of the small run's steps 11 to 20. Step 10 is dropped as the warm-up.
     small = replace(small, steps=small.steps[9:])
-    for rows, run in ((ROWS, small), (10 * ROWS, large)):
-        print(f"  {rows} rows: {run.seconds:.1f} s a step, peak {run.peak_gib:.2f} GiB")
+    for size, run in ((BATCH_SIZE, small), (large_size, large)):
+        print(f"  {size} examples: {run.seconds:.1f} s a step, peak {run.peak_gib:.2f} GiB")
     print(f"  {large.seconds / small.seconds:.1f} times the time, {large.peak_gib / small.peak_gib:.2f} of the memory")
 
 
-def norms() -> None:
-    keep_freed_memory()  # for both
-    stock, x, dy = LlamaRMSNorm(576), torch.randn(2048, 576, requires_grad=True), torch.randn(2048, 576)
+def milliseconds(function: Callable[[], object]) -> float:
+    """Times one call, as the best of nine rounds."""
+    calls = 20
+    return min(timeit.repeat(function, number=calls, repeat=9)) / calls * 1e3
 
-    def milliseconds(function: Callable[[], object]) -> float:
-        return min(timeit.repeat(function, number=20, repeat=9)) / 20 * 1e3
+
+def compare_norms() -> None:
+    """Prints the time of our RMSNorm and of transformers'."""
+    keep_freed_memory()  # for both
+    stock = LlamaRMSNorm(576)
+    x = torch.randn(2048, 576, requires_grad=True)
+    grad_output = torch.randn(2048, 576)
 
     def show(name: str, norm: Callable[[], torch.Tensor]) -> None:
-        both = milliseconds(lambda: torch.autograd.grad(norm(), (x, stock.weight), dy))
-        print(f"  {name:5} {milliseconds(norm):.2f} ms forward, {both:.2f} ms with backward, on 2,048 x 576")
+        with_backward = milliseconds(lambda: torch.autograd.grad(norm(), (x, stock.weight), grad_output))
+        forward = milliseconds(norm)
+        print(f"  {name:5} {forward:.2f} ms forward, {with_backward:.2f} ms with backward, on 2,048 x 576")
 
     show("ours", lambda: rms_norm(x, stock.weight, stock.variance_epsilon, round_first=True))
     show("stock", lambda: stock(x))
 
 
-def parse() -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Random words stand in for a file that is not named.")
-    parser.add_argument("--peer-python", type=Path, required=True, help="of an environment with TRL")
-    parser.add_argument("--eager-peer", action="store_true", help="spare TRL its minutes of torch.compile")
+    parser.add_argument("--peer-python", type=Path, required=True, help="the Python of an environment with TRL")
+    parser.add_argument("--eager-peer", action="store_true", help="run TRL without torch.compile, which takes minutes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chat-pairs", type=Path, help="JSON Lines with prompt, chosen and rejected, as messages")
     parser.add_argument("--long-pairs", type=Path, help="likewise, with long prompts")
@@ -157,25 +185,33 @@ def parse() -> argparse.Namespace:
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
-    rate = matmul_rate(torch.device("cpu"), torch.float32, repeats=100)
+    peak_flops = matmul_rate(torch.device("cpu"), torch.float32, repeats=100)
     cores = len(os.sched_getaffinity(0))
-    print(f"{cores} cores of {get_cpu_info()['brand_raw']}, {rate / 1e9:.0f} GFLOP/s; {arguments.model} in float32")
-    files = {
-        "chat": arguments.chat_pairs or made_up(scratch / "random_pairs.jsonl", 200, 200),
-        "long": arguments.long_pairs or made_up(scratch / "random_long_pairs.jsonl", 1000, 60),
+    cpu = get_cpu_info()["brand_raw"]
+    print(f"{cores} cores of {cpu}, {peak_flops / 1e9:.0f} GFLOP/s; {arguments.model} in float32")
+
+    pair_files = {
+        "chat": arguments.chat_pairs or write_random_data(scratch / "random_pairs.jsonl", 200, 200, pairs=True),
+        "long": arguments.long_pairs or write_random_data(scratch / "random_long_pairs.jsonl", 1000, 60, pairs=True),
     }
-    questions = arguments.questions or made_up(scratch / "random_questions.jsonl", 60, 100)
+    questions = arguments.questions or write_random_data(scratch / "random_questions.jsonl", 60, 100, pairs=False)
     for part in arguments.only:
-        work = Workload(COMPARISONS.get(part, "sft"), arguments.model, files.get(part, questions), arguments.steps)
-        print(f"{part}:" if part == "norm" else f"{part}: {work.algorithm.upper()} on {work.data.name}", flush=True)
-        if part in COMPARISONS:
-            compare(work, scratch / part, arguments.peer_python, not arguments.eager_peer, rate)
-        elif part == "norm":
-            norms()
+        if part == "norm":
+            print("norm:", flush=True)
+            compare_norms()
+            continue
+        algorithm = COMPARISONS.get(part, "sft")
+        data = pair_files.get(part, questions)
+        work = Workload(algorithm, arguments.model, data, arguments.steps)
+        print(f"{part}: {algorithm.upper()} on {data.name}", flush=True)
+        if part == "ray":
+            compare_launchers(work, scratch / part)
+        elif part == "scaling":
+            compare_batch_sizes(work, scratch / part)
         else:
-            (cost_of_ray if part == "ray" else scaling)(work, scratch / part)
+            compare_with_trl(work, scratch / part, arguments.peer_python, not arguments.eager_peer, peak_flops)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(parse(), Path(folder))
+        main(parse_arguments(), Path(folder))

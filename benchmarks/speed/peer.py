@@ -1,4 +1,4 @@
-"""TRL's side of the benchmark. It runs in an environment of its own, and writes metrics as a run of ours does."""
+"""Trains with TRL for the benchmark, in an environment of its own, and writes metrics under our names."""
 
 import argparse
 import json
@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 
 class Recorder(TrainerCallback):
+    """Appends each step's loss, completion length and time to a JSON Lines file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -23,46 +25,60 @@ class Recorder(TrainerCallback):
         self.seconds = time.perf_counter() - self.started
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "loss" in logs:
-            record = {"step": state.global_step, "train/loss": logs["loss"]}
-            record["train/mean_gen_tokens_per_sample"] = logs.get("completions/mean_length")
-            with self.path.open("a") as file:
-                print(json.dumps(record | {"timing/train/total_step_time": self.seconds}), file=file)
+        if "loss" not in logs:
+            return
+        record = {
+            "step": state.global_step,
+            "train/loss": logs["loss"],
+            "train/mean_gen_tokens_per_sample": logs.get("completions/mean_length"),
+            "timing/train/total_step_time": self.seconds,
+        }
+        with self.path.open("a") as file:
+            print(json.dumps(record), file=file)
 
 
-def as_conversation(row: dict[str, Any], algorithm: str) -> dict[str, Any]:
+def as_conversation(example: dict[str, Any], algorithm: str) -> dict[str, Any]:
+    """Converts an example to TRL's conversational format."""
     if algorithm == "dpo":
-        return {name: row[name] for name in ("prompt", "chosen", "rejected")}
-    prompt = [{"role": "user", "content": row["question"]}]
+        return {name: example[name] for name in ("prompt", "chosen", "rejected")}
+    prompt = [{"role": "user", "content": example["question"]}]
     if algorithm == "sft":
-        return {"prompt": prompt, "completion": [{"role": "assistant", "content": row["answer"]}]}
-    return {"prompt": prompt, "answer": row["answer"]}
+        return {"prompt": prompt, "completion": [{"role": "assistant", "content": example["answer"]}]}
+    return {"prompt": prompt, "answer": example["answer"]}
 
 
 def reward(prompts: list[Any], completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    """Adapts `last_number` to TRL's batched signature."""
     return [
-        last_number(p, c[0]["content"], {"answer": a}) for p, c, a in zip(prompts, completions, answer, strict=True)
+        last_number(prompt, completion[0]["content"], {"answer": gold})
+        for prompt, completion, gold in zip(prompts, completions, answer, strict=True)
     ]
 
 
-def train(algorithm: str, model_name: str, data: Path, rows: int, settings: dict[str, Any]) -> None:
-    lines = data.read_text(encoding="utf-8").splitlines()[:rows]
-    parts: dict[str, Any] = {
+def train(algorithm: str, model_name: str, data: Path, num_examples: int, settings: dict[str, Any]) -> None:
+    """Trains on the file's first examples. `settings` are the arguments of the algorithm's TRL config."""
+    config_class = getattr(trl, f"{algorithm.upper()}Config")
+    trainer_class = getattr(trl, f"{algorithm.upper()}Trainer")
+    lines = data.read_text(encoding="utf-8").splitlines()[:num_examples]
+    examples = [as_conversation(json.loads(line), algorithm) for line in lines]
+    arguments: dict[str, Any] = {
         "model": AutoModelForCausalLM.from_pretrained(model_name, dtype="float32"),
-        "args": getattr(trl, f"{algorithm.upper()}Config")(**settings),
-        "train_dataset": Dataset.from_list([as_conversation(json.loads(line), algorithm) for line in lines]),
+        "args": config_class(**settings),
+        "train_dataset": Dataset.from_list(examples),
         "callbacks": [Recorder(Path(settings["output_dir"], "metrics.jsonl"))],
     }
     if algorithm == "dpo":
-        parts["ref_model"] = AutoModelForCausalLM.from_pretrained(model_name, dtype="float32")
+        arguments["ref_model"] = AutoModelForCausalLM.from_pretrained(model_name, dtype="float32")
     if algorithm == "grpo":
-        parts["reward_funcs"] = reward
-    getattr(trl, f"{algorithm.upper()}Trainer")(**parts).train()
+        arguments["reward_funcs"] = reward
+    trainer_class(**arguments).train()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name, kind in (("algorithm", str), ("model_name", str), ("data", Path), ("rows", int)):
-        parser.add_argument(name, type=kind)
+    parser.add_argument("algorithm")
+    parser.add_argument("model_name")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("num_examples", type=int)
     parser.add_argument("settings", type=json.loads)
     train(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""Starts either trainer on one workload, with the same model, rows, order, optimizer and precision."""
+"""Starts either trainer on one workload, with the same model, examples, order, optimizer and precision."""
 
 import json
 import sys
@@ -9,9 +9,14 @@ from typing import Any
 from measure import Measurement, measure
 
 HERE = Path(__file__).parent
-ROWS, PROMPTS, SAMPLES, NEW_TOKENS, LR = 8, 4, 8, 128, 5e-6
+BATCH_SIZE = 8  # examples a step, in SFT and DPO
+PROMPTS = 4  # a step, in GRPO
+SAMPLES = 8  # for each prompt
+NEW_TOKENS = 128
+MAX_LENGTH = 4096
+LR = 5e-6
 
-# The fastest that we found; docs/performance.md lists what was tried.
+# TRL's fastest settings that we found; docs/performance.md lists what was tried.
 TRL_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 }
@@ -26,22 +31,40 @@ class Workload:
     steps: int
 
 
-def ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
-    settings = [f"policy.model_name='{work.model}'", f"data.train.data_path='{work.data}'", f"output_dir='{folder}'"]
-    settings += ["precision=float32", "data.shuffle=false", "cluster.gpus_per_node=0", "checkpointing.enabled=false"]
-    settings += [f"{work.algorithm}.max_num_steps={work.steps}", f"policy.optimizer.kwargs.lr={LR}"]
-    settings += ["logger.wandb_enabled=false", "data.on_long_row=error", "policy.max_total_sequence_length=4096"]
+def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
+    """Measures this library's command line on a workload."""
+    settings = [
+        f"policy.model_name='{work.model}'",
+        f"data.train.data_path='{work.data}'",
+        f"output_dir='{folder}'",
+        "precision=float32",
+        "data.shuffle=false",
+        "cluster.gpus_per_node=0",
+        "checkpointing.enabled=false",
+        f"{work.algorithm}.max_num_steps={work.steps}",
+        f"policy.optimizer.kwargs.lr={LR}",
+        "logger.wandb_enabled=false",
+        "data.on_long_row=error",
+        f"policy.max_total_sequence_length={MAX_LENGTH}",
+    ]
     if work.algorithm == "grpo":
-        settings += [f"grpo.num_prompts_per_step={PROMPTS}", f"grpo.num_generations_per_prompt={SAMPLES}"]
-        settings += [f"policy.generation.max_new_tokens={NEW_TOKENS}", "loss_fn.reference_policy_kl_penalty=0"]
-        settings += [f"grpo.rewards=['{HERE / 'reward.py'}:last_number']", "policy.generation.backend=transformers"]
+        settings += [
+            f"grpo.num_prompts_per_step={PROMPTS}",
+            f"grpo.num_generations_per_prompt={SAMPLES}",
+            f"policy.generation.max_new_tokens={NEW_TOKENS}",
+            "loss_fn.reference_policy_kl_penalty=0",
+            f"grpo.rewards=['{HERE / 'reward.py'}:last_number']",
+            "policy.generation.backend=transformers",
+        ]
     else:
-        settings += [f"policy.train_global_batch_size={ROWS}"]
-    return measure([sys.executable, "-m", "nemo_rl_lite.cli", work.algorithm, *settings, *overrides], folder, {})
+        settings.append(f"policy.train_global_batch_size={BATCH_SIZE}")
+    command = [sys.executable, "-m", "nemo_rl_lite.cli", work.algorithm, *settings, *overrides]
+    return measure(command, folder, {})
 
 
-def trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measurement:
-    batch = PROMPTS * SAMPLES if work.algorithm == "grpo" else ROWS
+def run_trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measurement:
+    """Measures TRL on a workload, under the given Python. `changes` override settings of its config."""
+    batch = PROMPTS * SAMPLES if work.algorithm == "grpo" else BATCH_SIZE
     micro_batch = changes.get("per_device_train_batch_size", TRL_MICRO_BATCH[work.algorithm])
     settings: dict[str, Any] = {
         "output_dir": str(folder),
@@ -60,10 +83,16 @@ def trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measureme
         "disable_tqdm": True,
     }
     if work.algorithm == "grpo":
-        settings |= {"num_generations": SAMPLES, "max_completion_length": NEW_TOKENS, "beta": 0}
-        settings |= {"shuffle_dataset": False}
+        settings |= {
+            "num_generations": SAMPLES,
+            "max_completion_length": NEW_TOKENS,
+            "beta": 0,
+            "shuffle_dataset": False,
+        }
+        num_examples = work.steps * PROMPTS
     else:
-        settings |= {"max_length": 4096, "train_sampling_strategy": "sequential"}
-    rows = work.steps * (PROMPTS if work.algorithm == "grpo" else ROWS)
-    command = [python, HERE / "peer.py", work.algorithm, work.model, work.data, rows, json.dumps(settings | changes)]
-    return measure(list(map(str, command)), folder, TRL_ALLOCATOR)
+        settings |= {"max_length": MAX_LENGTH, "train_sampling_strategy": "sequential"}
+        num_examples = work.steps * BATCH_SIZE
+    settings |= changes
+    command = [python, HERE / "peer.py", work.algorithm, work.model, work.data, num_examples, json.dumps(settings)]
+    return measure([str(word) for word in command], folder, TRL_ALLOCATOR)
