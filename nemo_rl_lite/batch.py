@@ -1,21 +1,20 @@
-"""Groups of tokens, and the packs that lay them end to end with no padding and each prompt stored once."""
+"""Groups of token sequences, and the packs (micro-batches) that hold them with no padding and each prompt once."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress, takewhile
+from itertools import chain, compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-MIN_SHARED_TOKENS = 8  # that prompts must begin with for a segment to be worth its overhead
+MIN_SHARED_TOKENS = 8  # a shorter common prefix is not worth a segment's overhead
 
 
 @dataclass(frozen=True)
 class Group:
-    """A prompt and its continuations, none of them empty and each with a scored token."""
+    """A prompt and its continuations. Each continuation has at least one scored token."""
 
     prompt: Sequence[int]
     continuations: Sequence[Sequence[int]]
@@ -24,7 +23,7 @@ class Group:
     values: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)  # for the loss, by scored token
 
     def select(self, chosen: Sequence[int]) -> "Group":
-        """The group with only these of its continuations."""
+        """Returns the group with only these of its continuations."""
         return replace(
             self,
             continuations=[self.continuations[index] for index in chosen],
@@ -32,9 +31,20 @@ class Group:
             values={name: [values[index] for index in chosen] for name, values in self.values.items()},
         )
 
+    def with_values(self, name: str, values: Sequence[Sequence[float]]) -> "Group":
+        """Returns the group with one more value for each scored token of each continuation."""
+        return replace(self, values={**self.values, name: values})
+
+    def with_constants(self, name: str, constants: Sequence[float]) -> "Group":
+        """Returns the group with one more value, which is the same for all of a continuation's tokens."""
+        pairs = zip(constants, self.scored_lengths, strict=True)
+        return self.with_values(name, [[constant] * length for constant, length in pairs])
+
     @property
     def scored_lengths(self) -> list[int]:
-        return [int(sum(mask)) for mask in self.masks] if self.masks else list(map(len, self.continuations))
+        if self.masks:
+            return [int(sum(mask)) for mask in self.masks]
+        return [len(continuation) for continuation in self.continuations]
 
     @property
     def sequence_lengths(self) -> list[int]:
@@ -42,7 +52,7 @@ class Group:
 
 
 class Totals(NamedTuple):
-    """The size of a whole batch, over all packs and ranks."""
+    """The size of a global batch, over all packs and ranks."""
 
     groups: int
     sequences: int
@@ -55,143 +65,141 @@ class Totals(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A run of a pack's rows that attends to itself and, if it continues one, to all that its `parent` does."""
+    """A run of a pack's tokens that attends to itself, and to all that its parent attends to."""
 
     length: int
-    parent: int | None  # the number of an earlier segment
+    parent: int | None  # the index of an earlier segment
+
+
+class Member(NamedTuple):
+    """Where one of a pack's sequences lies in the global batch."""
+
+    group: int
+    continuation: int
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from memory that is not pinned would make the host wait for the GPU."""
-    return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu and device.type == "cuda" else tensor
+    """Copies a tensor to a GPU through pinned memory, so that the host does not wait."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor
 
 
 @dataclass(frozen=True)
 class Pack:
+    """One micro-batch. docs/architecture.md has a figure."""
+
     input_ids: Tensor
     position_ids: Tensor
     segments: tuple[Segment, ...]
-    # Row rows[i] predicts targets[i]. They run sequence by sequence, with scored_lengths[s] entries for sequence s.
-    predictors: Tensor  # stays on the host, which shares them out among ranks
+    # The token at index predictors[i] predicts targets[i]. Both run sequence by sequence.
+    predictors: Tensor  # stays on the host, which divides them among ranks
     targets: Tensor
-    scored_lengths: tuple[int, ...]
+    scored_lengths: tuple[int, ...]  # each sequence's number of targets
     values: dict[str, Tensor]  # the groups' values, one for each target
-    is_filler: bool = False
-    members: tuple[int, ...] = ()  # in a plan, the indices of its groups, counting each part of a split one
+    is_filler: bool = False  # it only keeps its rank in step with the others' collectives
+    members: tuple[Member, ...] = ()  # one for each sequence; `plan_packs` sets them
 
     def to(self, device: torch.device) -> "Pack":
-        tensors = {name: to_device(getattr(self, name), device) for name in ("input_ids", "position_ids", "targets")}
-        values = {name: to_device(value, device) for name, value in self.values.items()}
-        return replace(self, values=values, **tensors)  # type: ignore[arg-type]
+        return replace(
+            self,
+            input_ids=to_device(self.input_ids, device),
+            position_ids=to_device(self.position_ids, device),
+            targets=to_device(self.targets, device),
+            values={name: to_device(value, device) for name, value in self.values.items()},
+        )
+
+    def split_by_sequence(self, per_token: Tensor) -> tuple[Tensor, ...]:
+        return per_token.split(list(self.scored_lengths))
 
     def sum_by_sequence(self, per_token: Tensor) -> Tensor:
         # index_add would use atomics on a GPU, whose order varies.
-        return torch.stack([tokens.sum() for tokens in per_token.split(list(self.scored_lengths))])
+        return torch.stack([tokens.sum() for tokens in self.split_by_sequence(per_token)])
+
+    def by_sequence(self, name: str) -> Tensor:
+        """Returns a value that is constant along each sequence, once for each."""
+        return torch.stack([tokens[0] for tokens in self.split_by_sequence(self.values[name])])
 
 
-def _common_length(prompts: Sequence[Sequence[int]]) -> int:
-    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
+def common_prefix_length(prompts: Sequence[Sequence[int]]) -> int:
+    length = 0
+    for tokens in zip(*prompts, strict=False):
+        if len(set(tokens)) > 1:
+            break
+        length += 1
+    return length
+
+
+class _PromptEnd(NamedTuple):
+    segment: int
+    token: int  # an index into the pack
+
+
+@dataclass
+class _PackBuilder:
+    ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+
+    def add(self, tokens: Sequence[int], parent: int | None = None, first_position: int = 0) -> range:
+        """Appends a segment, and returns its tokens' indices."""
+        start = len(self.ids)
+        self.ids.extend(tokens)
+        self.positions.extend(range(first_position, first_position + len(tokens)))
+        if len(tokens):
+            self.segments.append(Segment(len(tokens), parent))
+        return range(start, len(self.ids))
+
+    def add_prompts(self, prompts: Sequence[Sequence[int]]) -> dict[int, _PromptEnd]:
+        """Appends the prompts as a prefix tree, so that a common system prompt is stored once too."""
+        ends = {}
+        branches: list[tuple[Sequence[int], int | None, int]] = [(range(len(prompts)), None, 0)]
+        for members, parent, start in branches:  # the list grows as it is read
+            by_prefix = defaultdict(list)
+            for index in members:
+                by_prefix[tuple(prompts[index][start : start + MIN_SHARED_TOKENS])].append(index)
+            for indices in by_prefix.values():
+                stop = start + common_prefix_length([prompts[index][start:] for index in indices])
+                segment = len(self.segments)
+                added = self.add(prompts[indices[0]][start:stop], parent, start)
+                ends.update(dict.fromkeys(indices, _PromptEnd(segment, added[-1])))
+                longer = [index for index in indices if len(prompts[index]) > stop]
+                branches.append((longer, segment, stop))
+        return ends
+
+
+def _scored_flags(group: Group) -> Iterator[bool]:
+    masks = group.masks or [[True] * len(tokens) for tokens in group.continuations]
+    return chain.from_iterable(masks)
 
 
 def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
-    """Without `share_prompts`, each segment is one whole sequence."""
-    ids: list[int] = []
-    positions: list[int] = []
-    segments: list[Segment] = []
-    rows: list[int] = []
-    ends: dict[int, tuple[int, int]] = {}  # of each group's prompt: its last segment and row
-
-    def add_segment(tokens: Sequence[int], parent: int | None = None, first_position: int = 0) -> range:
-        ids.extend(tokens)
-        positions.extend(range(first_position, first_position + len(tokens)))
-        if len(tokens):
-            segments.append(Segment(len(tokens), parent))
-        return range(len(ids) - len(tokens), len(ids))
-
-    # Prompts form a tree: what several begin with, such as a system prompt, is stored once too.
-    branches: list[tuple[Sequence[int], int | None, int]] = [(range(len(groups)), None, 0)] if share_prompts else []
-    for members, parent, start in branches:
-        alike = defaultdict(list)
-        for index in members:
-            alike[tuple(groups[index].prompt[start : start + MIN_SHARED_TOKENS])].append(index)
-        for indices in alike.values():
-            prompts = [groups[index].prompt[start:] for index in indices]
-            length, segment = _common_length(prompts), len(segments)
-            ends |= dict.fromkeys(indices, (segment, add_segment(prompts[0][:length], parent, start)[-1]))
-            branches.append(([i for i in indices if len(groups[i].prompt) > start + length], segment, start + length))
-
+    """Lays groups end to end. Without `share_prompts`, each segment is one whole sequence."""
+    builder = _PackBuilder()
+    ends = builder.add_prompts([group.prompt for group in groups]) if share_prompts else {}
+    predictors: list[int] = []
     for index, group in enumerate(groups):
         for continuation in group.continuations:
-            if share_prompts:  # the last token predicts nothing
-                rows += [ends[index][1], *add_segment(continuation[:-1], ends[index][0], len(group.prompt))]
+            if share_prompts:
+                inputs = continuation[:-1]  # the last token predicts nothing
+                added = builder.add(inputs, ends[index].segment, len(group.prompt))
+                predictors += [ends[index].token, *added]
             else:
-                rows += add_segment([*group.prompt, *continuation])[len(group.prompt) - 1 : -1]
+                added = builder.add([*group.prompt, *continuation])
+                predictors += added[len(group.prompt) - 1 : -1]
 
     targets = [token for group in groups for continuation in group.continuations for token in continuation]
-    scored = [flag for group in groups for flag in chain(*group.masks or ([True] * n for n in group.scored_lengths))]
+    scored = [flag for group in groups for flag in _scored_flags(group)]
+    values = {}
+    for name in groups[0].values:
+        flat = [value for group in groups for value in chain(*group.values[name])]
+        values[name] = torch.tensor(flat, dtype=torch.float32)
     return Pack(
-        input_ids=torch.tensor(ids),
-        position_ids=torch.tensor(positions),
-        segments=tuple(segments),
-        predictors=torch.tensor(list(compress(rows, scored))),
+        input_ids=torch.tensor(builder.ids),
+        position_ids=torch.tensor(builder.positions),
+        segments=tuple(builder.segments),
+        predictors=torch.tensor(list(compress(predictors, scored))),
         targets=torch.tensor(list(compress(targets, scored))),
         scored_lengths=tuple(length for group in groups for length in group.scored_lengths),
-        values={
-            name: torch.tensor([value for group in groups for value in chain(*group.values[name])], dtype=torch.float32)
-            for name in groups[0].values
-        },
+        values=values,
     )
-
-
-def _parts(group: Group, max_tokens: int) -> Iterator[Group]:
-    """Splits a separable group that is over the budget. Each part repeats the prompt."""
-    chosen: list[int] = []
-    size = len(group.prompt)
-    for index, continuation in enumerate(group.continuations):
-        if group.separable and chosen and size + len(continuation) - 1 > max_tokens:
-            yield group.select(chosen)
-            chosen, size = [], len(group.prompt)
-        chosen.append(index)
-        size += len(continuation) - 1
-    yield group.select(chosen)
-
-
-def _fill_bins(sizes: list[int], count: int, max_tokens: int, max_groups: int) -> list[list[int]] | None:
-    """Longest first, each into the lightest bin with room. A group over the budget gets a bin to itself."""
-    bins: list[list[int]] = [[] for _ in range(count)]
-    loads = [0] * count
-    with_room = [(0, b) for b in range(count)]  # a heap
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        _, lightest = heapq.heappop(with_room)
-        if bins[lightest] and loads[lightest] + sizes[index] > max_tokens:
-            return None
-        bins[lightest].append(index)
-        loads[lightest] += sizes[index]
-        if len(bins[lightest]) < max_groups:
-            heapq.heappush(with_room, (loads[lightest], lightest))
-    return [sorted(bins[b]) for b in sorted(range(count), key=lambda b: -loads[b])]
-
-
-def plan_packs(
-    groups: Sequence[Group], ranks: int, max_tokens: int, max_groups: int | None = None, share_prompts: bool = True
-) -> list[list[Pack]]:
-    """Each rank's packs. Every forward is a collective, so all ranks get equally many, of like cost, or filler."""
-    # Unshared sequences are each a forward of their own, so there the packs must hold equally many too.
-    groups = [part for group in groups for part in _parts(group, max_tokens if share_prompts else 0)]
-    max_groups = (max_groups or len(groups)) if share_prompts else 1
-    shared = _common_length([group.prompt for group in groups])
-    shared = shared if share_prompts and MIN_SHARED_TOKENS <= shared < max_tokens else 0  # once in each pack
-    sizes = [len(group.prompt) - shared + sum(len(tokens) - 1 for tokens in group.continuations) for group in groups]
-    max_tokens -= shared
-    fewest = max(-(-sum(min(size, max_tokens) for size in sizes) // max_tokens), -(-len(groups) // max_groups))
-    rounds = max(1, -(-fewest // ranks))
-    while (bins := _fill_bins(sizes, rounds * ranks, max_tokens, max_groups)) is None:
-        rounds += 1 + rounds // 16
-
-    token = groups[0].prompt[:1]
-    filler = replace(build_pack([Group(token, [token] * len(groups[0].continuations))], share_prompts), is_filler=True)
-    packs = [
-        replace(build_pack([groups[i] for i in members], share_prompts), members=tuple(members)) if members else filler
-        for members in bins
-    ]
-    return [packs[rank::ranks] for rank in range(ranks)]

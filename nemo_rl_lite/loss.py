@@ -1,4 +1,4 @@
-"""What a loss is: a pure function of one pack's scores and the whole batch's size."""
+"""The loss contract: a pure function of one micro-batch's logprobs and the global batch's size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,19 +8,28 @@ from torch import Tensor
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.ops.logprobs import TokenLogprobs
 
+# Keys of `Group.values` that `LossInput` has a shorthand for.
+REFERENCE_LOGPROBS = "reference_logprobs"
+OLD_LOGPROBS = "old_logprobs"
+
 
 @dataclass(frozen=True)
 class LossInput:
     pack: Pack
     scores: TokenLogprobs
-    reference_logprobs: Tensor | None  # unfiltered; None where the run has no reference
-    first_logprobs: Tensor  # the filtered ones of the batch's first pass, with no gradient
+    reference_logprobs: Tensor | None  # unfiltered; None if the run has no reference
+    first_logprobs: Tensor  # the filtered logprobs before the batch's first update, with no gradient
     totals: Totals
+
+    @classmethod
+    def of(cls, pack: Pack, scores: TokenLogprobs, totals: Totals) -> "LossInput":
+        old_logprobs = pack.values.get(OLD_LOGPROBS, scores.filtered.detach())
+        return cls(pack, scores, pack.values.get(REFERENCE_LOGPROBS), old_logprobs, totals)
 
 
 @dataclass(frozen=True)
 class LossOutput:
-    """This pack's share. Shares are added over packs and ranks, so no result depends on how the batch was split."""
+    """One micro-batch's share. Shares are added over packs and ranks, so gradient accumulation changes no result."""
 
     loss: Tensor
     sums: dict[str, Tensor] = field(default_factory=dict)

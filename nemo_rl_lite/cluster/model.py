@@ -1,157 +1,262 @@
-"""The driver's handle on the policy: it takes groups and gives metrics, whatever the number of workers."""
+"""The driver's handle on a model: it takes groups and gives results, whatever the number of workers."""
 
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 
-from nemo_rl_lite.batch import Group, Pack, Totals, plan_packs
-from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, WorkerGroup, local_workers
-from nemo_rl_lite.cluster.ray.session import ray_session
-from nemo_rl_lite.config.schema import ClusterConfig, PolicyConfig, Reference
-from nemo_rl_lite.loss import LossFunction
+from nemo_rl_lite.batch import Group, Member, Pack, Totals
+from nemo_rl_lite.cluster.group import WorkerGroup
+from nemo_rl_lite.config.schema import PolicyConfig, Reference
+from nemo_rl_lite.loss import REFERENCE_LOGPROBS, LossFunction
+from nemo_rl_lite.model.heads import LOGPROBS, Head
 from nemo_rl_lite.model.pretrained import absolute_name, load_model_config
 from nemo_rl_lite.model.transforms.fp8_scaling import ROLES
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.packing import plan_packs
 from nemo_rl_lite.parallel.dims import check_sizes
 from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.workers.loader import LoadReport, LoadRequest
+from nemo_rl_lite.workers.refit import RefitWorker
+from nemo_rl_lite.workers.trainer import BatchRequest, Shares
+
+Metrics = dict[str, float]
+Plan = list[list[Pack]]  # each data-parallel replica's packs
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-@contextmanager
-def start_workers(config: ClusterConfig, launch: Launch = FIRST_LAUNCH) -> Iterator[WorkerGroup]:
-    if config.launcher == "local":
-        with local_workers(config) as local_group:
-            yield local_group
-        return
-    with ray_session(config.address) as where:
-        from nemo_rl_lite.cluster.ray.actors import ray_workers
-
-        with ray_workers(config, where, launch) as ray_group:
-            yield ray_group
+class BatchResult(NamedTuple):
+    metrics: Metrics
+    groups: Sequence[Group]  # with `keep_as`, they have gained the logprobs that were computed
 
 
-class Policy:
-    def __init__(
-        self, workers: WorkerGroup, config: PolicyConfig, reference: Reference, seed: int, sample: Sequence[Group]
-    ) -> None:
-        """FP8 measures its first scales on the `sample`."""
-        self.workers, self._config, self._packing_seconds = workers, config, 0.0
-        check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
+@dataclass(frozen=True)
+class Update:
+    """The result of an optimizer step."""
+
+    grad_norm: float
+    metrics: Metrics
+
+    @property
+    def was_applied(self) -> bool:
+        return math.isfinite(self.grad_norm)
+
+
+def _combine(shares: list[Shares]) -> Metrics:
+    sums: dict[str, list[float]] = defaultdict(list)
+    maxima: dict[str, list[float]] = defaultdict(list)
+    for share in shares:
+        for name, per_pack in share.sums.items():
+            sums[name] += per_pack
+        for name, per_pack in share.maxima.items():
+            maxima[name] += per_pack
+    metrics = {name: sum(values) for name, values in sums.items()}
+    return metrics | {name: float(np.max(values)) for name, values in maxima.items()}  # `max` can drop a NaN
+
+
+def _by_continuation(groups: Sequence[Group], plan: Plan, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Cuts one tensor for each pack into one for each continuation of each group."""
+    pieces: dict[Member, torch.Tensor] = {}
+    for pack, tensor in zip(chain(*plan), tensors, strict=True):
+        if not pack.is_filler:
+            pieces.update(zip(pack.members, pack.split_by_sequence(tensor), strict=True))
+    return [
+        [pieces[Member(index, continuation)] for continuation in range(len(group.continuations))]
+        for index, group in enumerate(groups)
+    ]
+
+
+class Model:
+    """A model that the workers hold under a name. `load_model` makes one."""
+
+    def __init__(self, workers: WorkerGroup[RefitWorker], name: str, config: PolicyConfig, report: LoadReport) -> None:
+        self.workers = workers
+        self.name = name
+        self.config = config
+        self.report = report
+        self.reference: Model | None = None
+        self._inputs: dict[str, str] = {}
         self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
-        say("Loading the weights, and checking the patched model against the stock one")
-        config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
-        report = workers.call("load", config, reference, seed)[0]
-        self._shares_prompts = report.shares_prompts
-        self.gpu_bytes: int | None = report.gpu_bytes
-        self.host_bytes: int = report.host_bytes
-        self.precision_metrics = {
-            f"precision/{part}/{role}_bits": 8.0 * dtype.itemsize
-            for part, roles in report.dtypes.items()
-            for role, dtype in roles.items()
-        }
-        for note in report.notes:
-            say(note)
-        if config.fp8_cfg.enabled:
-            say(self._run("calibrate_fp8", self._plan(sample), Totals.of(sample))[0])
+        self._packing_seconds = 0.0
 
-    def _plan(self, groups: Sequence[Group]) -> list[list[Pack]]:
-        limits = self._config.sequence_packing.train_mb_tokens, self._config.train_micro_batch_size
+    def attach(self, key: str, other: "Model") -> None:
+        """Makes the workers put `other`'s logprobs in `pack.values[key]` before each loss, unless the groups have them.
+
+        Both models then run the same packs, which is what makes their logprobs equal bitwise for equal weights.
+        """
+        packs_alike = other._replica_size == self._replica_size
+        packs_alike = packs_alike and other.report.shares_prompts == self.report.shares_prompts
+        if other.workers is not self.workers or not packs_alike:
+            raise ValueError(f"{other.name} cannot run {self.name}'s packs; put its `forward`'s results in the groups")
+        self._inputs[key] = other.name
+
+    def _plan(self, groups: Sequence[Group]) -> Plan:
         started = time.perf_counter()
-        plan = plan_packs(groups, self.workers.size // self._replica_size, *limits, self._shares_prompts)
+        plan = plan_packs(
+            groups,
+            ranks=self.workers.size // self._replica_size,
+            max_tokens=self.config.sequence_packing.train_mb_tokens,
+            max_groups=self.config.train_micro_batch_size,
+            share_prompts=self.report.shares_prompts,
+        )
         self._packing_seconds += time.perf_counter() - started
         return plan
 
-    def _run(self, method: str, plan: list[list[Pack]], *arguments: Any) -> list[Any]:
-        """The ranks of a replica get the same packs and give the same result, so there is one for each replica."""
-        each = [packs for packs in plan for _ in range(self._replica_size)]
-        return self.workers.call(method, *arguments, each=each)[:: self._replica_size]
-
-    def run_batch(
+    def _run(
         self,
-        groups: Sequence[Group],
-        loss_fn: LossFunction,
-        *,
-        backward: bool,
-        sampling: Sampling = PLAIN,
-        again: bool = False,
-    ) -> dict[str, float]:
-        """`again` says that the groups are those of the last call."""
-        groups = list(groups)
-        arguments = loss_fn, Totals.of(groups), sampling, backward, again
-        sums: dict[str, list[float]] = defaultdict(list)
-        maxima: dict[str, list[float]] = defaultdict(list)
-        for shares in self._run("run_batch", self._plan(groups), *arguments):
-            for collected, values in ((sums, shares.sums), (maxima, shares.maxima)):
-                for name, per_pack in values.items():
-                    collected[name] += per_pack
+        method: Callable[Concatenate[RefitWorker, list[Pack], Arguments], Result],
+        plan: Plan,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Result]:
+        """Returns one result for each replica, whose ranks all get the same packs and give the same result."""
+        each = [packs for packs in plan for _ in range(self._replica_size)]
+        return self.workers.scatter(method, each, *args, **kwargs)[:: self._replica_size]
+
+    def calibrate_fp8(self, groups: Sequence[Group]) -> str:
+        return self._run(RefitWorker.calibrate_fp8, self._plan(groups), self.name, Totals.of(groups))[0]
+
+    def forward(
+        self, groups: Sequence[Group], head: Head[Any] = LOGPROBS, dtype: torch.dtype | None = None
+    ) -> list[list[Any]]:
+        """Returns the head's output for each continuation of each group. A `dtype` overrides the precision."""
+        groups = [head.prepare(group) for group in groups]
+        if not groups:
+            return []
+        plan = self._plan(groups)
+        outputs = list(chain(*self._run(RefitWorker.forward, plan, self.name, head, dtype)))
+        fields = [_by_continuation(groups, plan, list(tensors)) for tensors in zip(*outputs, strict=True)]
+        kind = type(outputs[0])
+        return [list(map(kind, *of_group)) for of_group in zip(*fields, strict=True)]
+
+    def evaluate(self, groups: Sequence[Group], loss_fn: LossFunction, sampling: Sampling = PLAIN) -> Metrics:
+        """Returns the loss and its metrics, with no backward pass."""
+        return self._run_batch(list(groups), loss_fn, sampling, backward=False, keep_as=None).metrics
+
+    def forward_backward(
+        self, groups: Sequence[Group], loss_fn: LossFunction, sampling: Sampling = PLAIN, keep_as: str | None = None
+    ) -> BatchResult:
+        """Accumulates the loss's gradient over a global batch.
+
+        With `keep_as`, the returned groups hold this pass's logprobs under that key, and the attached models' too.
+        """
+        return self._run_batch(list(groups), loss_fn, sampling, backward=True, keep_as=keep_as)
+
+    def _run_batch(
+        self, groups: list[Group], loss_fn: LossFunction, sampling: Sampling, backward: bool, keep_as: str | None
+    ) -> BatchResult:
+        inputs = {key: name for key, name in self._inputs.items() if key not in groups[0].values}
+        request = BatchRequest(loss_fn, Totals.of(groups), backward, sampling, inputs, keep_as)
+        plan = self._plan(groups)
+        shares = self._run(RefitWorker.run_batch, plan, self.name, request)
+        kept = [values for share in shares for values in share.kept]
+        for key in kept[0] if kept else ():
+            by_group = _by_continuation(groups, plan, [values[key] for values in kept])
+            pairs = zip(groups, by_group, strict=True)
+            groups = [group.with_values(key, [piece.tolist() for piece in pieces]) for group, pieces in pairs]
+        return BatchResult(_combine(shares) | {"num_valid_samples": len(groups)}, groups)
+
+    def step(self, lr: float) -> Update:
+        """Applies the gradient accumulated since the last step."""
+        steps = self.workers.call(RefitWorker.step, self.name, lr)
+        first = steps[0]
+        metrics = {"grad_norm": first.grad_norm, "unchanged_weight_fraction": first.unchanged_fraction}
+        if first.fp8_counts:
+            counts = np.sum([step.fp8_counts for step in steps], axis=0).tolist()
+            for role, (saturated, underflowed, total) in zip(ROLES, counts, strict=True):
+                metrics[f"fp8_saturation/{role}"] = saturated / max(total, 1)
+                metrics[f"fp8_underflow/{role}"] = underflowed / max(total, 1)
+        return Update(first.grad_norm, metrics)
+
+    @property
+    def precision_metrics(self) -> Metrics:
         return {
-            **{name: sum(values) for name, values in sums.items()},
-            **{name: float(np.max(values)) for name, values in maxima.items()},  # the built-in max can drop a NaN
-            "num_valid_samples": len(groups),
+            f"precision/{part}/{role}_bits": 8.0 * dtype.itemsize
+            for part, roles in self.report.dtypes.items()
+            for role, dtype in roles.items()
         }
 
-    def logprobs(self, groups: Sequence[Group]) -> list[np.ndarray]:
-        """For each group, which must not be separable, those of its scored tokens."""
-        plan = self._plan(groups)
-        found: dict[int, np.ndarray] = {}
-        for pack, logprobs in zip(chain(*plan), chain(*self._run("logprobs", plan)), strict=True):
-            ends = np.cumsum([sum(groups[index].scored_lengths) for index in pack.members], dtype=int)
-            found.update(zip(pack.members, np.split(logprobs, ends), strict=False))
-        return [found[index] for index in range(len(groups))]
-
-    def distances(self, groups: Sequence[Group], sampling: Sampling, sampler_dtype: torch.dtype | None) -> list[float]:
-        """The workers' `Distances`, as means over all tokens."""
-        sums = self._run("measure_distances", self._plan(groups), sampling, sampler_dtype)
-        return (np.sum(sums, axis=0) / Totals.of(groups).tokens).tolist()
-
-    def step(self, lr: float) -> dict[str, float]:
-        """Applies the gradient of the batches run since the last step, and returns the update's metrics."""
-        metrics = self.workers.call("step", lr)[0]
-        if self._config.fp8_cfg.enabled:
-            for role, (*lost, count) in zip(ROLES, np.sum(self.workers.call("fp8_counts"), 0).tolist(), strict=True):
-                metrics[f"fp8_saturation/{role}"], metrics[f"fp8_underflow/{role}"] = (n / max(count, 1) for n in lost)
-        return metrics
-
     @contextmanager
-    def measuring(self, trace: Path | None) -> Iterator[dict[str, float]]:
+    def measuring(self, trace: Path | None) -> Iterator[Metrics]:
         """Yields a step's speed metrics, which are filled in at its end. A phase takes its slowest worker's time."""
-        metrics: dict[str, float] = {}
-        started, self._packing_seconds = time.perf_counter(), 0.0
-        self.workers.call("begin_measuring", trace)
+        metrics: Metrics = {}
+        started = time.perf_counter()
+        self._packing_seconds = 0.0
+        self.workers.call(RefitWorker.begin_measuring, trace)
         yield metrics
         seconds = time.perf_counter() - started
-        phases, flops, rates, peaks = zip(*self.workers.call("end_measuring"), strict=True)
-        metrics |= {f"timing/train/{name}": max(own[name] for own in phases) for name in phases[0]}
+        workers = self.workers.call(RefitWorker.end_measuring)
+        for phase in workers[0].phase_seconds:
+            metrics[f"timing/train/{phase}"] = max(worker.phase_seconds[phase] for worker in workers)
+        flops_per_second = sum(worker.flops for worker in workers) / seconds
         metrics |= {
             "timing/train/packing": self._packing_seconds,
             "timing/train/total_step_time": seconds,
-            "performance/model_tflops": sum(flops) / seconds / 1e12,
-            "performance/utilization": sum(flops) / seconds / sum(rates),
-            "performance/peak_memory_mib": max(peaks),
+            "performance/model_tflops": flops_per_second / 1e12,
+            "performance/utilization": flops_per_second / sum(worker.peak_flops_per_second for worker in workers),
+            "performance/peak_memory_mib": max(worker.peak_memory_mib for worker in workers),
         }
 
     def begin_save(self, folder: Path) -> None:
-        self.workers.call("begin_save", folder)
+        self.workers.call(RefitWorker.begin_save, self.name, folder)
 
-    def save_outcomes(self, wait: bool) -> list[Any]:
-        """For each worker its file's checksum, an OSError, or None while it is still writing."""
-        return self.workers.call("save_outcome", wait)
+    def save_outcomes(self, wait: bool) -> list[str | OSError | None]:
+        """Returns for each worker its file's checksum, an error, or None while it is still writing."""
+        return self.workers.call(RefitWorker.save_outcome, self.name, wait)
 
     def checksums(self, files: list[Path]) -> list[str | OSError]:
-        """Hashes the files on the workers, side by side."""
+        """Hashes the files on the workers, in parallel."""
         count = self.workers.size
-        shares = self.workers.call("checksums", each=[files[rank::count] for rank in range(count)])
+        shares = self.workers.scatter(RefitWorker.checksums, [files[rank::count] for rank in range(count)])
         return [shares[index % count][index // count] for index in range(len(files))]
 
     def restore(self, files: list[Path]) -> None:
-        for note in self.workers.call("restore", files)[0]:
+        for note in self.workers.call(RefitWorker.restore, self.name, files)[0]:
             say(note)
 
     def export(self, folder: Path) -> None:
-        self.workers.call("export", folder)
+        self.workers.call(RefitWorker.export, self.name, folder)
+
+    def unload(self) -> None:
+        """Frees the model and its reference."""
+        names = [self.name, self.reference.name] if self.reference else [self.name]
+        self.workers.call(RefitWorker.unload, names)
+
+
+def load_model(
+    workers: WorkerGroup[RefitWorker],
+    config: PolicyConfig,
+    reference: Reference,
+    seed: int,
+    sample: Sequence[Group],
+    name: str = "policy",
+    trainable: bool = True,
+) -> Model:
+    """Loads a model beside those that the workers hold. FP8 measures its first scales on `sample`.
+
+    A `reference` is a frozen copy of its first weights, attached to it. Load frozen models before the trained one,
+    which fits its activations to the GPU memory that is then free.
+    """
+    check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
+    say("Loading the weights, and checking the patched model against the stock one")
+    config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
+    request = LoadRequest(name, config, seed, trainable, reference)
+    report = workers.call(RefitWorker.load, request)[0]
+    for note in report.notes:
+        say(note)
+    model = Model(workers, name, config, report)
+    if reference:
+        model.reference = Model(workers, request.reference_name, config, report)
+        model.attach(REFERENCE_LOGPROBS, model.reference)
+    if config.fp8_cfg.enabled:
+        say(model.calibrate_fp8(sample))
+    return model

@@ -1,5 +1,6 @@
 """Heads: what a forward pass makes of the final hidden states. Full logits never leave one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -13,6 +14,11 @@ from nemo_rl_lite.ops.top_k import TopK, top_k_logits
 
 # A NamedTuple of tensors, each with one entry for each scored token.
 Output = TypeVar("Output", bound=tuple[Any, ...], covariant=True)
+
+
+def map_output(function: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """Applies a function to each tensor of a head's output."""
+    return type(output)(*map(function, output))
 
 
 class Unembedding(NamedTuple):

@@ -3,7 +3,7 @@
 OUT_OF_MEMORY = (
     "To need less memory, lower policy.sequence_packing.train_mb_tokens or policy.max_total_sequence_length, or set "
     "policy.dtensor_cfg.activation_checkpointing=true, a higher recomputed_layers, lora_cfg.enabled=true or "
-    "cpu_offload=true. In GRPO, also lower policy.generation.vllm_cfg.gpu_memory_utilization or cpu_kv_cache_mib. "
+    "cpu_offload=true. With a sampler, lower policy.generation.vllm_cfg.gpu_memory_utilization or cpu_kv_cache_mib. "
     "The batch size makes little difference. `nemo-rl-lite plan` estimates what a job needs"
 )
 

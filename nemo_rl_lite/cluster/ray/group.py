@@ -1,77 +1,111 @@
 """Calls a group of Ray actors, and says which of them failed. Import this only inside a `ray_session`."""
 
 import functools
-import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from nemo_rl_lite.cluster.group import WorkerGroup, is_out_of_memory
+from nemo_rl_lite.cluster.group import Call, Worker, WorkerGroup
+from nemo_rl_lite.cluster.ray import on_node
 from nemo_rl_lite.cluster.ray.watch import PING_SECONDS, Watch
+from nemo_rl_lite.generation.engine import Engine
+from nemo_rl_lite.utils.compat.ray import apply_on
+from nemo_rl_lite.utils.compat.torch import is_communication_error, is_out_of_memory
+from nemo_rl_lite.utils.compat.vllm import is_engine_death
 from nemo_rl_lite.utils.errors import OUT_OF_MEMORY, ReportedError, RunError, WorkerLost, summarize
+from nemo_rl_lite.workers.refit import RefitWorker
 
 START_UP_SECONDS = 1800  # on top of the deadline, for imports, downloads and compiling
 NODE_LOSS_SECONDS = 20  # within which Ray notices that a node is gone
-_START_UP = ("__ray_call__", "connect", "load", "calibrate_fp8", "open_link", "checksums", "restore")
-_CUT_OFF = re.compile(r"gloo|NCCL|Dist(Backend|Network|Store)Error|EngineDeadError")
+_STRAGGLER_SECONDS = 10  # for the other ranks to finish a call that has failed on one
+_START_UP = (
+    on_node.enroll,
+    RefitWorker.connect,
+    RefitWorker.load,
+    RefitWorker.calibrate_fp8,
+    RefitWorker.open_link,
+    RefitWorker.checksums,
+    RefitWorker.restore,
+    Engine.load,
+    Engine.open_link,
+)
 
 
-class RayGroup(WorkerGroup):
+def _remote(actor: Any, call: Call, args: tuple[Any, ...]) -> Any:
+    if call.is_method:
+        return getattr(actor, call.function.__name__).remote(*args, **call.kwargs)
+    return apply_on(actor, functools.partial(call.function, **call.kwargs), *args)
+
+
+class RayGroup(WorkerGroup[Worker]):
     def __init__(self, role: str, actors: list[Any], per_node: int, on_gpus: bool, watch: Watch) -> None:
-        self.actors, self.size, self.per_node, self.on_gpus = actors, len(actors), per_node, on_gpus
-        self.names, self._watch = [f"{role} worker {rank}" for rank in range(self.size)], watch
+        self.actors = actors
+        self.size = len(actors)
+        self.per_node = per_node
+        self.on_gpus = on_gpus
+        self.names = [f"{role} worker {rank}" for rank in range(self.size)]
         self.in_use = threading.Lock()  # Ray must not be shut down under a thread that still calls it
-        self._left_behind: list[Any] = []  # the other ranks' calls, after one has failed
+        self._watch = watch
+        self._stragglers: list[Any] = []
 
-    def submit(self, method: str, *arguments: Any, each: Sequence[Any] | None = None) -> Callable[[], list[Any]]:
+    def start(self, call: Call) -> Callable[[], list[Any]]:
         with self.in_use:
             self._stop_if_failed()
-            if self._left_behind and ray.wait(self._left_behind, num_returns=len(self._left_behind), timeout=10)[1]:
-                raise RunError("some workers still wait for the one that failed")
-            self._left_behind = []
-            calls = [
-                getattr(actor, method).remote(*([each[rank]] if each else []), *arguments)
-                for rank, actor in enumerate(self.actors)
-            ]
-        return functools.partial(self._results, calls, method)
+            self._await_stragglers()
+            futures = [_remote(actor, call, args) for actor, args in zip(self.actors, call.args, strict=True)]
+        return functools.partial(self._results, futures, call.function)
 
     def _stop_if_failed(self) -> None:
         if self._watch.failure:
             raise self._watch.failure
 
-    def _results(self, calls: list[Any], method: str) -> list[Any]:
-        # In the order that they finish: after one rank fails, the others may wait in a collective for ever.
-        results, pending = {}, calls
-        deadline = time.monotonic() + self._watch.deadline_seconds + START_UP_SECONDS * (method in _START_UP)
+    def _await_stragglers(self) -> None:
+        if not self._stragglers:
+            return
+        _, pending = ray.wait(self._stragglers, num_returns=len(self._stragglers), timeout=_STRAGGLER_SECONDS)
+        if pending:
+            raise RunError("some workers still wait for the one that failed")
+        self._stragglers = []
+
+    def _results(self, futures: list[Any], function: Callable[..., Any]) -> list[Any]:
+        """Collects results as they finish: after one rank fails, the others may wait in a collective for ever."""
+        names = dict(zip(futures, self.names, strict=True))
+        deadline = time.monotonic() + self._watch.deadline_seconds
+        if function in _START_UP:
+            deadline += START_UP_SECONDS
+        results = {}
+        pending = futures
         with self.in_use:
             while pending:
                 self._stop_if_failed()
                 finished, pending = ray.wait(pending, timeout=0.5)
                 if not finished and time.monotonic() > deadline:
-                    raise self._watch.report_hang([self.names[calls.index(call)] for call in pending], method)
-                for call in finished:
+                    raise self._watch.report_hang([names[future] for future in pending], function.__name__)
+                for future in finished:
                     try:
-                        results[call] = ray.get(call)
+                        results[future] = ray.get(future)
                     except RayError as error:
-                        self._left_behind = pending
-                        raise self._explain(error, self.names[calls.index(call)]) from None
-        return [results[call] for call in calls]
+                        self._stragglers = pending
+                        raise self._explain(error, names[future]) from None
+        return [results[future] for future in futures]
 
     def _explain(self, error: RayError, name: str) -> ReportedError:
         if not isinstance(error, RayTaskError):
             return self._watch.report_death(name, error)
-        if isinstance(error.cause, ReportedError):
-            return error.cause
-        if is_out_of_memory(error.cause):
-            return RunError(f"{self._watch.describe(name)} failed: {summarize(error.cause)}. {OUT_OF_MEMORY}")
+        cause = error.cause
+        if isinstance(cause, ReportedError):
+            return cause
+        if is_out_of_memory(cause):
+            return RunError(f"{self._watch.describe(name)} failed: {summarize(cause)}. {OUT_OF_MEMORY}")
         # A rank that dies breaks its peers' connections, and their errors can arrive first.
-        cut_off = _CUT_OFF.search(repr(error.cause))
-        if failure := self._watch.await_failure(NODE_LOSS_SECONDS if cut_off else 1.5 * PING_SECONDS):
+        is_cut_off = is_communication_error(cause) or is_engine_death(cause)
+        failure = self._watch.await_failure(NODE_LOSS_SECONDS if is_cut_off else 1.5 * PING_SECONDS)
+        if failure:
             return failure
-        if cut_off:
-            return self._watch.fail(WorkerLost(f"{self._watch.describe(name)} is cut off: {summarize(error.cause)}"))
+        if is_cut_off:
+            return self._watch.fail(WorkerLost(f"{self._watch.describe(name)} is cut off: {summarize(cause)}"))
         return RunError(f"{name} failed:\n{error}")

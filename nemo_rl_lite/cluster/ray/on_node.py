@@ -69,6 +69,20 @@ def new_file() -> str:
     return path
 
 
+def new_rendezvous(_: object, single_node: bool) -> str:
+    """Returns the address at which a new process group can meet, hosted by this worker."""
+    if single_node:  # a file needs no open port
+        return f"file://{new_file()}"
+    with socket.socket() as listener:
+        listener.bind((ray.util.get_node_ip_address(), 0))
+        host, port = listener.getsockname()
+    return f"tcp://{host}:{port}"
+
+
+def visible_gpus(_: object) -> str:
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
 def enroll(_: object) -> Process:
     """Sets a worker's gloo interface, and makes SIGUSR1 dump its stack. It is the first call in every worker."""
     address = ray.util.get_node_ip_address()

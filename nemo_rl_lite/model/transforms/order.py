@@ -1,6 +1,6 @@
 """The transforms that turn an empty stock model into the one that trains, in the order that they are applied.
 
-Each later wrapper of a layer's forward goes around the earlier ones. FP8 comes after all of them, in `LoadedModel`,
+Each later wrapper of a layer's forward goes around the earlier ones. FP8 comes after all of them, in `Loader`,
 since a model and its reference share its scales.
 """
 

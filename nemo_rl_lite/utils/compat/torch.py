@@ -5,7 +5,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed import DistError
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.profiler import _ExperimentalConfig, profile
@@ -50,3 +52,16 @@ def redistribution_logger() -> logging.Logger:
 def mutation_count(tensor: Tensor) -> int:
     """Returns a counter that grows with each in-place change to a tensor. The public way is to compare with a copy."""
     return tensor._version
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tells whether an allocation failed. This also matches text, since on a CPU torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def is_communication_error(error: BaseException) -> bool:
+    """Tells whether a collective failed.
+
+    This also matches text: gloo raises a plain RuntimeError, and vLLM passes on only the message of NCCL's error.
+    """
+    return isinstance(error, DistError) or any(library in str(error) for library in ("gloo", "NCCL"))

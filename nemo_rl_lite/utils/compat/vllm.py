@@ -73,3 +73,12 @@ def split_fused(layer: nn.Module, parameter: Tensor) -> list[Tensor]:
 def kv_head_replicas(layer: nn.Module) -> int:
     """Returns how many tensor-parallel ranks hold each KV head of a QKV layer: several, if ranks outnumber heads."""
     return getattr(layer, "num_kv_head_replicas", 1)
+
+
+def is_engine_death(error: BaseException) -> bool:
+    """Tells whether vLLM's engine process has died. The error's class is not exported.
+
+    An error of that class has loaded its module, so this never imports vLLM.
+    """
+    exceptions = sys.modules.get("vllm.v1.engine.exceptions")
+    return exceptions is not None and isinstance(error, exceptions.EngineDeadError)

@@ -1,0 +1,25 @@
+"""The environment variables that configure the libraries under a run."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# Workers on one machine need no network, and would otherwise look up its name and listen on it.
+SINGLE_NODE_ENV = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+
+# For logger.verbose. Each library is otherwise kept quiet, unless the user has set its variable.
+LOG_LEVELS = {"TRANSFORMERS_VERBOSITY": "info", "VLLM_LOGGING_LEVEL": "INFO", "RAY_LOGGER_LEVEL": "info"}
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Temporarily sets those of the variables that the user has not."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

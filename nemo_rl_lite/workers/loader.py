@@ -1,0 +1,154 @@
+"""Builds a `LoadedModel` on one rank, and its reference if it has one, and describes what was built."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from nemo_rl_lite.config.schema import PolicyConfig, Reference
+from nemo_rl_lite.model.dtypes import DTYPES, Dtypes
+from nemo_rl_lite.model.flops import FlopCounter
+from nemo_rl_lite.model.footprint import Footprint
+from nemo_rl_lite.model.loading import allocate, check_model_parallel, copy_weights, fill, read_on_first_rank
+from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.observed_dtypes import Observed, describe, observe_dtypes
+from nemo_rl_lite.model.optimizer import CompensatedAdamW
+from nemo_rl_lite.model.sizes import measure_model
+from nemo_rl_lite.model.transforms.attention import describe_attention
+from nemo_rl_lite.model.transforms.fp8 import Fp8
+from nemo_rl_lite.model.transforms.order import TRANSFORMS, Build
+from nemo_rl_lite.ops.backends import cpu
+from nemo_rl_lite.ops.linear import emulates_bf16
+from nemo_rl_lite.parallel.dims import ParallelDims
+from nemo_rl_lite.workers.gpu import check_flash, describe_recomputing, free_gpu_bytes
+from nemo_rl_lite.workers.loaded_model import LoadedModel
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    name: str
+    config: PolicyConfig
+    seed: int
+    trainable: bool = True
+    reference: Reference = None  # where a frozen copy of the first weights is kept, if anywhere
+    reference_name: str = "reference"
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    shares_prompts: bool
+    dtypes: Observed  # empty for a frozen model
+    gpu_bytes: int | None  # that were free
+    host_bytes: int
+    notes: list[str]
+
+
+class Loader:
+    """Loads one request. Every rank must do so at the same time."""
+
+    def __init__(self, request: LoadRequest, dims: ParallelDims) -> None:
+        self._request = request
+        self._config = request.config
+        self._dims = dims
+        self._on_gpu = dims.device.type == "cuda"
+        self._dtypes = DTYPES[request.config.precision]
+        self._footprint: Footprint | None = None
+        self._flash_obstacle: str | None = None
+
+    def load(self) -> tuple[dict[str, LoadedModel], LoadReport]:
+        request = self._request
+        config = self._config
+        self._spec, weights = read_on_first_rank(config, request.seed)
+        if self._on_gpu:
+            sizes = measure_model(config, self._spec.config)
+            self._footprint = Footprint(sizes, config, request.reference, dist.get_world_size(), free_gpu_bytes())
+            self._flash_obstacle = check_flash(self._spec.config, self._dims.device, self._dtypes.compute)
+
+        build = self._build(request.trainable, config.dtensor_cfg.cpu_offload)
+        lm = build.lm
+        fill(lm, weights, self._dims.device)
+        notes = self._spec.notes + check_model_parallel(self._spec, lm, self._dims)
+        copy = self._frozen_copy(lm) if request.reference and not build.adapters else None
+        optimizer = CompensatedAdamW(lm.parameters(), config.optimizer.kwargs) if request.trainable else None
+        fp8 = self._patch_fp8(lm, copy) if config.fp8_cfg.enabled else None
+        model = LoadedModel(lm, config, FlopCounter(lm), build.adapters, fp8, self._grad_mode_branch(lm), optimizer)
+
+        models = {request.name: model}
+        if request.reference:
+            models[request.reference_name] = replace(model, lm=copy or lm, trained_by=None, is_reference=True)
+        observed: Observed = {}
+        if request.trainable:
+            observed = self._observe_dtypes(model)
+            notes += self._describe(model, build.fused, observed)
+        gpu_bytes = self._footprint.gpu_bytes if self._footprint else None
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return models, LoadReport(lm.shares_prompts, observed, gpu_bytes, host_bytes, notes)
+
+    def _build(self, trainable: bool, offloaded: bool) -> Build:
+        """Builds a sharded model whose weights are yet to be set."""
+        compute = self._dtypes.compute
+        # Layers are cast to the compute dtype before use, so frozen ones need no more bits.
+        dtypes = self._dtypes if trainable else Dtypes(compute, compute)
+        lm = self._spec.empty_model()
+        build = Build(lm, self._spec.attention, self._config, dtypes, self._dims, offloaded, self._request.seed)
+        for transform in TRANSFORMS:
+            transform(build)
+        allocate(lm, self._dims.device, offloaded)
+        lm.flash_obstacle = self._flash_obstacle
+        asked = self._config.dtensor_cfg.recomputed_layers or sys.maxsize
+        lm.layers_to_recompute = self._footprint.recomputed_layers if self._footprint else lambda tokens: asked
+        return build
+
+    def _frozen_copy(self, lm: LogprobModel) -> LogprobModel:
+        offloaded = self._request.reference == "offloaded" or self._config.dtensor_cfg.cpu_offload
+        copy = self._build(trainable=False, offloaded=offloaded).lm
+        copy_weights(lm, copy)
+        return copy
+
+    def _patch_fp8(self, lm: LogprobModel, copy: LogprobModel | None) -> Fp8:
+        keeps_weights = self._footprint is None or self._footprint.keeps_fp8_weights
+        return Fp8(lm, copy, self._config.fp8_cfg, self._dims, keeps_weights)
+
+    def _grad_mode_branch(self, lm: LogprobModel) -> str | None:
+        if self._config.compile:
+            return "torch.compile"
+        if any("expert" in name or "moe" in name for name, _ in lm.named_parameters()):
+            return "experts"
+        return "CUDA" if self._on_gpu else None
+
+    def _observe_dtypes(self, model: LoadedModel) -> Observed:
+        observed = observe_dtypes(model.lm, model.optimizer, self._dims.device)
+        if model.fp8 and model.fp8.scaling.input_dtype:
+            observed["layers"]["products"] = model.fp8.scaling.input_dtype
+        return observed
+
+    def _describe(self, model: LoadedModel, fused: str | None, observed: Observed) -> list[str]:
+        notes = []
+        has_reference = self._request.reference is not None
+        if model.adapters:
+            suffix = "; the reference is the model without them" if has_reference else ""
+            notes.append(f"LoRA: {model.adapters}{suffix}")
+        if model.grad_mode_branch and has_reference:
+            notes.append(f"Reference: runs the training graph, since {model.grad_mode_branch} may branch on grad mode")
+        fusions = f"; {fused}" if fused else ""
+        if self._footprint:
+            notes.append(f"GPU kernels: compiled for this card{fusions}")
+            notes += describe_recomputing(self._footprint)
+        else:
+            notes.append(f"CPU kernels: {cpu.describe()}{fusions}")
+        notes.append(f"Attention: {describe_attention(model.lm)}")
+        notes.append(f"Precision {self._config.precision}, as observed:\n{describe(observed)}")
+        if emulates_bf16(self._dims.device, self._dtypes.compute):
+            notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
+        return notes
+
+
+def set_numerics(config: PolicyConfig) -> None:
+    """Sets torch's process-wide options for a model."""
+    torch.set_float32_matmul_precision("highest")  # no TF32
+    torch.backends.cudnn.allow_tf32 = False
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(config.deterministic)
