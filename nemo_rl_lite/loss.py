@@ -12,6 +12,8 @@ from nemo_rl_lite.ops.logprobs import TokenLogprobs
 REFERENCE_LOGPROBS = "reference_logprobs"
 OLD_LOGPROBS = "old_logprobs"
 
+REFERENCE_GAP = "ref_logprob_max_abs_diff"
+
 
 @dataclass(frozen=True)
 class LossInput:
@@ -37,3 +39,10 @@ class LossOutput:
 
 
 LossFunction = Callable[[LossInput], LossOutput]
+
+
+def reference_gap(batch: LossInput) -> dict[str, Tensor]:
+    """Returns the entry of `LossOutput.maxima` that step 1's exactness check reads, if there is a reference."""
+    if batch.reference_logprobs is None:
+        return {}
+    return {REFERENCE_GAP: (batch.scores.logprobs - batch.reference_logprobs).abs().max()}

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from nemo_rl_lite.algorithms.registry import SCHEMAS
-from nemo_rl_lite.config.schema import ScheduleConfig
+from nemo_rl_lite.config.schema import AlgorithmSettings
 
 HEAD = """# Config keys
 
@@ -32,7 +32,7 @@ def keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any, str]]
         if isinstance(value, BaseModel):
             yield from keys(value, f"{prefix}{name}.")
         else:
-            is_common = isinstance(section, ScheduleConfig) and name in ScheduleConfig.model_fields
+            is_common = isinstance(section, AlgorithmSettings) and name in AlgorithmSettings.model_fields
             yield ("ALGORITHM." if is_common else prefix) + name, value, meaning(type(section), name)
 
 

@@ -1,17 +1,29 @@
-"""What the training loop asks of an algorithm."""
+"""The interface between the training loop and an algorithm. docs/algorithms.md shows how to add one."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
 
 from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.algorithms.reference import check_exact_reference, find_other_reference, load_other_reference
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.checkpoint.store import Checkpoint
-from nemo_rl_lite.cluster.group import Launch
-from nemo_rl_lite.cluster.model import Policy
-from nemo_rl_lite.loss import LossFunction
+from nemo_rl_lite.cluster.engines import EngineSpec
+from nemo_rl_lite.cluster.launch import Cluster
+from nemo_rl_lite.cluster.model import Metrics, Model, Update, load_model
+from nemo_rl_lite.config.schema import Reference, RunConfig
+from nemo_rl_lite.data.builder import GroupBuilder
+from nemo_rl_lite.loss import REFERENCE_LOGPROBS, LossFunction
 
-Metrics = dict[str, float]
+Config = TypeVar("Config", bound=RunConfig)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: Metrics  # by their full names
+    tokens: int  # in all the sequences that were trained on
+    updates: Sequence[Update]  # none, if there was nothing to train on
 
 
 def in_section(section: str, metrics: Metrics) -> Metrics:
@@ -22,32 +34,67 @@ def count_tokens(groups: Sequence[Group]) -> int:
     return sum(sum(group.sequence_lengths) for group in groups)
 
 
-class Algorithm:
-    """As it stands, one whose rows are its groups, with one update for each batch."""
+class Algorithm(ABC, Generic[Config]):
+    """Base class: one forward, backward and optimizer step per batch.
 
-    def __init__(self, job: Job, policy: Policy, loss_fn: LossFunction) -> None:
-        self.job, self.policy, self.loss_fn = job, policy, loss_fn
+    A run calls `create`, loads the data, and calls `prepare`. It calls `start` each time that it has new workers.
+    """
 
-    def step(self, step: int, rows: list[Any], lr: float) -> tuple[Metrics, int]:
-        """Trains on a step's rows, and returns its metrics and the tokens that it took."""
-        metrics = self.policy.run_batch(rows, self.loss_fn, backward=True) | self.policy.step(lr)
-        return in_section("train", metrics), count_tokens(rows)
+    headline_metrics: ClassVar[tuple[str, ...]] = ("loss", "grad_norm")  # shown at each step and validation
 
-    def validate(self, step: int, rows: Sequence[Any]) -> Metrics:
-        """Metrics without the section's name."""
-        return self.policy.run_batch(rows, self.loss_fn, backward=False)
+    loss_fn: LossFunction
+    job: Job
+    policy: Model
 
-    def check(self, step: int, metrics: Metrics) -> None:
-        """Sees each step's metrics once they are on record, and may stop the run."""
+    def __init__(self, config: Config) -> None:
+        """Finds the user's functions, so that a mistake in one is reported before the data is tokenized."""
+        self.config = config
+        self.engine_spec: EngineSpec | None = None
+
+    @classmethod
+    def create(cls, config: Config) -> "Algorithm[Config]":
+        return cls(config)
+
+    @classmethod
+    @abstractmethod
+    def group_builder(cls, config: Config) -> GroupBuilder:
+        """Returns what turns examples into groups."""
+
+    def prepare(self, job: Job) -> None:
+        """Checks all that needs the data but no worker."""
+        self.other_reference = find_other_reference(job)
+
+    def start(self, job: Job, cluster: Cluster) -> None:
+        """Loads the run's first weights."""
+        self.job = job
+        if self.other_reference is None:
+            self.policy = self.load_policy(cluster, self.config.reference)
+            return
+        reference = load_other_reference(job, cluster.workers, self.other_reference)
+        self.policy = self.load_policy(cluster, None)
+        self.policy.attach(REFERENCE_LOGPROBS, reference)
+
+    def load_policy(self, cluster: Cluster, reference: Reference) -> Model:
+        return load_model(cluster.workers, self.config.policy, reference, self.config.schedule.seed, self.job.sample)
+
+    def step(self, step: int, examples: list[Any], lr: float) -> StepResult:
+        batch = self.policy.forward_backward(examples, self.loss_fn)
+        update = self.policy.step(lr)
+        return StepResult(in_section("train", batch.metrics | update.metrics), count_tokens(examples), [update])
+
+    def validate(self, step: int, examples: Sequence[Any]) -> Metrics:
+        """Returns the validation metrics, without the section's name."""
+        return self.policy.evaluate(examples, self.loss_fn)
+
+    def check(self, step: int, result: StepResult) -> None:
+        """Judges a step once it is logged, and may stop the run."""
+        if step == 1:
+            check_exact_reference(self.config, result.metrics)
 
     def state(self) -> dict[str, Any]:
-        """What it carries from one step to the next beside the policy, in values that JSON can hold."""
+        """Returns what a checkpoint must hold beside the policy, in values that JSON can."""
         return {}
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restores the policy, and what `state` gave."""
         self.policy.restore(checkpoint.tensor_files)
-
-
-Started = TypeVar("Started", bound=Algorithm)
-Start = Callable[[Job, Launch], AbstractContextManager[Started]]  # with new workers, holding the run's first weights

@@ -1,7 +1,34 @@
-"""Each algorithm's schema, by its name."""
+"""Lists the algorithms. A config class is imported at once, and an algorithm, which needs torch, when it is run."""
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
-from nemo_rl_lite.algorithms.sft.config import SFTConfig
-from nemo_rl_lite.config.schema import DPOConfig, RunConfig
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-SCHEMAS: dict[str, type[RunConfig]] = {schema.algorithm: schema for schema in (DPOConfig, GRPOConfig, SFTConfig)}
+from nemo_rl_lite.config.schema import RunConfig
+
+if TYPE_CHECKING:
+    from nemo_rl_lite.algorithms.base import Algorithm
+
+SCHEMAS: dict[str, type[RunConfig]] = {}
+_LOADERS: dict[str, Callable[[], type["Algorithm[Any]"]]] = {}
+
+
+def register(schema: type[RunConfig], load: Callable[[], type["Algorithm[Any]"]]) -> None:
+    SCHEMAS[schema.algorithm] = schema
+    _LOADERS[schema.algorithm] = load
+
+
+def algorithm_class(name: str) -> type["Algorithm[Any]"]:
+    return _LOADERS[name]()
+
+
+def _register_builtin(schema: str, algorithm: str) -> None:
+    register(pkgutil.resolve_name(f"{__package__}.{schema}"), lambda: pkgutil.resolve_name(f"{__package__}.{algorithm}"))
+
+
+_register_builtin("dpo.config:DPOConfig", "dpo.algorithm:DPO")
+_register_builtin("grpo.config:GRPOConfig", "grpo.algorithm:GRPO")
+_register_builtin("kto.config:KTOConfig", "kto.algorithm:KTO")
+_register_builtin("sft.config:SFTConfig", "sft.algorithm:SFT")
+
+BUILT_IN = frozenset(SCHEMAS)

@@ -23,6 +23,7 @@ from nemo_rl_lite.model.transforms.fp8_scaling import ROLES
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.packing import plan_packs
 from nemo_rl_lite.parallel.dims import check_sizes
+from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say
 from nemo_rl_lite.workers.loader import LoadReport, LoadRequest
 from nemo_rl_lite.workers.refit import RefitWorker
@@ -96,7 +97,10 @@ class Model:
         packs_alike = other._replica_size == self._replica_size
         packs_alike = packs_alike and other.report.shares_prompts == self.report.shares_prompts
         if other.workers is not self.workers or not packs_alike:
-            raise ValueError(f"{other.name} cannot run {self.name}'s packs; put its `forward`'s results in the groups")
+            raise InputError(
+                f"{other.config.model_name} cannot serve as the {other.name} of {self.config.model_name}: "
+                "the two differ in their parallelism, or in whether they can share prompts within a micro-batch"
+            )
         self._inputs[key] = other.name
 
     def _plan(self, groups: Sequence[Group]) -> Plan:

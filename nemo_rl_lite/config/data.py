@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from nemo_rl_lite.config.base import Count, Fraction, Name, Section
 
 OurField = Literal[
-    "messages", "prompt", "input", "completion", "chosen", "rejected", "text", "answer", "system", "tools"
+    "messages", "prompt", "input", "completion", "chosen", "rejected", "text", "answer", "label", "system", "tools"
 ]
 
 
@@ -44,7 +44,7 @@ class DataConfig(Section):
     encoding: Name | None = None
     """That of text files with no byte-order mark; null is UTF-8."""
     system_prompt: str | None = None
-    """For rows that have none."""
+    """For examples that have none."""
     shuffle: bool = True
     """A new order each epoch; false keeps the file's."""
     on_bad_row: Literal["error", "skip"] = "error"
@@ -54,7 +54,7 @@ class DataConfig(Section):
     num_workers: Count | None = None
     """Processes that tokenize; null is one a core, up to 16."""
     cache_dir: Name | None = None
-    """Where tokenized rows are kept; null is `nemo-rl-lite/data` in `$XDG_CACHE_HOME` or `~/.cache`."""
+    """Where tokenized examples are kept; null is `nemo-rl-lite/data` in `$XDG_CACHE_HOME` or `~/.cache`."""
 
     @field_validator("encoding")
     @classmethod

@@ -1,18 +1,19 @@
-"""The keys that all algorithms have, and DPO's, each with its one default. docs/keys.md is made from the docstrings."""
+"""The keys that all algorithms have, each with its one default. docs/keys.md is made from the docstrings."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Positive, Section
 from nemo_rl_lite.config.data import DataConfig
+from nemo_rl_lite.config.generation import GenerationConfig
 
 Precision = Literal["float32", "bfloat16-mixed", "bfloat16"]
 Reference = Literal["resident", "offloaded"] | None  # where the workers hold one
 
 
-class ScheduleConfig(Section):
-    """What every algorithm's own section has."""
+class AlgorithmSettings(Section):
+    """The keys that every algorithm's own section has."""
 
     seed: CountOrZero = 42
     """The seed of the shuffle, the validation split and sampling."""
@@ -28,25 +29,9 @@ class ScheduleConfig(Section):
     """A loss of your own, as a registered name or `file.py:function`; see docs/api.md."""
 
 
-class DPOSection(ScheduleConfig):
-    reference_policy_kl_penalty: Positive = 0.1
-    """Beta, in the loss of docs/dpo.md."""
-    loss_type: Literal["sigmoid", "hinge", "ipo", "simpo", "orpo"] = "sigmoid"
-    """`sigmoid`, `hinge`, `ipo`, `simpo` or `orpo`."""
-    label_smoothing: Annotated[Fraction, Field(lt=0.5)] = 0.0
-    """The chance that a pair is the wrong way round, for `sigmoid` and `simpo`."""
-    simpo_gamma: NonNegative = 0.5
-    """SimPO's margin."""
-    preference_loss_weight: NonNegative = 1.0
-    """Weight of the preference term."""
-    sft_loss_weight: NonNegative | None = None
-    """Weight of the chosen reply's negative logprob; null is 1 for `orpo` and otherwise 0."""
-    preference_average_log_probs: bool = False
-    """Average over a reply's tokens instead of summing, in the preference term."""
-    sft_average_log_probs: bool = False
-    """Likewise in the SFT term."""
-    reference: Literal["resident", "offloaded", "precomputed"] = "resident"
-    """Where the reference lives: `resident`, `offloaded` or `precomputed`."""
+class ReferenceSettings(AlgorithmSettings):
+    """The further keys of an algorithm whose loss compares the policy with its starting point."""
+
     reference_model_name: Name | None = None
     """A reference other than `policy.model_name`, with the same tokenizer; see docs/dpo.md."""
     require_exact_reference: bool = True
@@ -54,17 +39,7 @@ class DPOSection(ScheduleConfig):
 
     @property
     def needs_reference(self) -> bool:
-        return self.loss_type not in ("simpo", "orpo")
-
-    @model_validator(mode="after")
-    def _settings_suit_the_loss(self) -> Self:
-        if self.label_smoothing and self.loss_type not in ("sigmoid", "simpo"):
-            raise ValueError(f"label_smoothing is for the losses sigmoid and simpo, not {self.loss_type}")
-        if self.reference_model_name and (not self.needs_reference or self.reference == "offloaded"):
-            raise ValueError("reference_model_name is for a loss with a reference, which it always precomputes")
-        if self.reference != "resident" and not self.needs_reference:
-            raise ValueError(f"{self.loss_type} has no reference, so none can be {self.reference}")
-        return self
+        return True
 
 
 class TokenizerConfig(Section):
@@ -93,14 +68,14 @@ class OptimizerConfig(Section):
 
 class SchedulerConfig(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
-    """After warm-up: `constant`, or a `linear` or `cosine` fall that would reach 0 one step after the last."""
+    """After warm-up: `constant`, or a `linear` or `cosine` decay that would reach 0 one step after the last."""
     warmup_steps: CountOrZero = 0
     """Step k of these runs at k / warmup_steps of the peak."""
 
 
 class PackingConfig(Section):
     train_mb_tokens: Count = 2048
-    """Tokens in one pack; lower it to save memory. A longer pair or sequence gets a pack to itself."""
+    """Tokens in one micro-batch; lower it to save memory. A longer pair or sequence gets one to itself."""
 
 
 class LoraConfig(Section):
@@ -109,7 +84,7 @@ class LoraConfig(Section):
     dim: Count = 8
     """Their rank."""
     alpha: Count = 32
-    """Their product is scaled by alpha / dim."""
+    """Their output is scaled by alpha / dim."""
     target_modules: list[Name] | None = None
     """Endings of names, such as `[q_proj,v_proj]`; null is every linear module in the layers."""
 
@@ -118,7 +93,7 @@ class DTensorConfig(Section):
     tensor_parallel_size: Count = 1
     """Workers that split each layer's weights. See docs/parallelism.md."""
     context_parallel_size: Count = 1
-    """Workers that split each pack's rows."""
+    """Workers that split each micro-batch's tokens."""
     cpu_offload: bool = False
     """Keep weights, gradients and the optimizer in host memory."""
     activation_checkpointing: bool = False
@@ -138,7 +113,7 @@ class Fp8Config(Section):
     enabled: bool = False
     """Compute the layers' linears in FP8; see docs/fp8.md."""
     amax_history_len: Count = 16
-    """Updates whose amaxes decide a scale."""
+    """How many steps' amaxes decide a scale."""
     tp_only_amax_red: bool = False
     """Reduce amax over tensor- and context-parallel ranks only, and not over all."""
 
@@ -155,11 +130,11 @@ class PolicyConfig(Section):
     deterministic: bool = False
     """Use torch's deterministic algorithms, which a GPU needs for a run to repeat."""
     train_global_batch_size: Count = 8
-    """Rows a step, over all workers; in GRPO, null or the rollout's size."""
+    """Examples in one optimizer step, over all workers and micro-batches; in GRPO, null or the rollout's size."""
     train_micro_batch_size: Count | None = None
-    """An optional cap on rows in one pack."""
+    """An optional cap on examples in one micro-batch."""
     max_total_sequence_length: Count = 2048
-    """Most tokens in a prompt and one reply; lowered, aloud, for a model with fewer positions."""
+    """Most tokens in a prompt and one reply. Capped at the model's context length, with a message."""
     max_grad_norm: Positive | None = 1.0
     """Clip to this norm; null does not clip."""
     sequence_packing: PackingConfig = PackingConfig()
@@ -208,7 +183,7 @@ class LoggerConfig(Section):
     verbose: bool = False
     """Show the logs of Ray, vLLM and transformers."""
     profile_step: Count | None = None
-    """A step of which each policy worker writes a profiler's trace; see docs/performance.md."""
+    """The step for which each training worker writes a profiler trace; see docs/performance.md."""
 
 
 class ClusterConfig(Section):
@@ -238,7 +213,7 @@ class ClusterConfig(Section):
 
 
 class RunConfig(Section):
-    """What every algorithm's config has."""
+    """The sections that every algorithm's config has."""
 
     algorithm: ClassVar[str]
 
@@ -250,8 +225,11 @@ class RunConfig(Section):
     logger: LoggerConfig = LoggerConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    # The rest of the library reads these, and never asks which algorithm it is running.
+
     @property
-    def schedule(self) -> ScheduleConfig:
+    def schedule(self) -> AlgorithmSettings:
+        """The section that has the algorithm's name."""
         return getattr(self, self.algorithm)
 
     @property
@@ -259,27 +237,42 @@ class RunConfig(Section):
         return self.policy.train_global_batch_size
 
     @property
-    def reference(self) -> Reference:
-        return None
-
-    @property
     def unsplit_sequences(self) -> int:
         """How many of an example's sequences must lie in one pack, even if that is then over its budget."""
         return 1
 
-
-class DPOConfig(RunConfig):
-    algorithm = "dpo"
-
-    dpo: DPOSection = DPOSection()
+    @property
+    def reference_settings(self) -> ReferenceSettings | None:
+        section = self.schedule
+        return section if isinstance(section, ReferenceSettings) and section.needs_reference else None
 
     @property
     def reference(self) -> Reference:
-        dpo = self.dpo
-        if not dpo.needs_reference or dpo.reference == "precomputed" or dpo.reference_model_name:
-            return None
-        return dpo.reference
+        """Where the workers hold a reference during training, if they do."""
+        return "resident" if self.reference_settings else None
 
     @property
-    def unsplit_sequences(self) -> int:
-        return 2
+    def generation(self) -> GenerationConfig | None:
+        """The sampler's settings, if the algorithm samples."""
+        return None
+
+    @property
+    def overlaps_sampling(self) -> bool:
+        """Whether it samples while it trains."""
+        return False
+
+    @property
+    def logprob_error_limit(self) -> float:
+        """The largest normal token_mult_prob_error. In float32 there is next to none, unless the sampler lags."""
+        is_strict = self.policy.precision == "float32" and not self.overlaps_sampling
+        return 1.001 if is_strict else 1.05
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        """The algorithm's own keys that change how examples are tokenized."""
+        return ()
+
+    @property
+    def memory_remedies(self) -> list[dict[str, Any]]:
+        """Changes to the algorithm's own keys that save memory, for `plan` to suggest."""
+        return []

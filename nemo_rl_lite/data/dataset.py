@@ -1,7 +1,8 @@
-"""From the `data` config to an algorithm's rows, counting aloud every row that is dropped, skipped or cut."""
+"""Loads an algorithm's examples as the `data` config says, and reports every row that is dropped, skipped or cut."""
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from nemo_rl_lite.config.data import DataConfig
-from nemo_rl_lite.data.builtin import builtin_rows
 from nemo_rl_lite.data.cache import load_or_prepare
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.readers.sources import Source, find_sources, listed
@@ -19,19 +19,20 @@ from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say
 
 
-class Rows(Sequence[Any]):
-    """Groups, or GRPO's Prompts, each read from a memory-mapped table when it is asked for."""
+class Examples(Sequence[Any]):
+    """Groups, or Prompts, each read from a memory-mapped table when it is asked for."""
 
     def __init__(self, table: pa.Table, indices: np.ndarray | None = None) -> None:
-        self._table, self._indices = table, np.arange(len(table)) if indices is None else indices
+        self._table = table
+        self._indices = np.arange(len(table)) if indices is None else indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        """A slice or an array gives Rows."""
+        """Returns one example, or Examples for a slice or an array."""
         if isinstance(index, slice | np.ndarray):
-            return Rows(self._table, self._indices[index])
+            return Examples(self._table, self._indices[index])
         row = int(self._indices[index])
         return from_record({name: self._table[name][row].as_py() for name in SCHEMA.names})
 
@@ -41,8 +42,8 @@ class Rows(Sequence[Any]):
 
 @dataclass(frozen=True)
 class Dataset:
-    train: Rows
-    validation: Rows
+    train: Examples
+    validation: Examples
     largest_id: int
     fingerprint: str  # of the training tokens
 
@@ -50,24 +51,26 @@ class Dataset:
 def _load_split(split: str, sources: Sequence[Source], recorder: Recorder, config: DataConfig) -> Dataset:
     table, summary, was_cached = load_or_prepare(sources, recorder, config)
     for shape, names in summary.shapes.items():
-        say(f"Data, {split}: {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}, read as {shape}")
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        say(f"Data, {split}: {names[0]}{others}, read as {shape}")
     counts = "".join(f"\n  {count} {what}; the first: {summary.firsts[what]}" for what, count in summary.counts.items())
     if not summary.kept:
         problem = f"none of its {summary.rows} rows is left{counts}" if summary.rows else "has no rows"
         raise InputError(f"data.{split}: {problem}")
-    say(f"Data, {split}: {summary.kept} of {summary.rows} rows kept{', from the cache' * was_cached}{counts}")
-    return Dataset(Rows(table), Rows(SCHEMA.empty_table()), summary.largest_id, summary.tokens_sha256)
+    origin = ", from the cache" if was_cached else ""
+    say(f"Data, {split}: {summary.kept} of {summary.rows} rows kept{origin}{counts}")
+    return Dataset(Examples(table), Examples(SCHEMA.empty_table()), summary.largest_id, summary.tokens_sha256)
 
 
 def _hold_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
-    """By prompt, so that no prompt is on both sides."""
+    """Splits off validation examples by prompt, so that no prompt is on both sides."""
     hashes = dataset.train.column("prompt_hash")
     prompts = np.unique(hashes)
     count = max(1, round(fraction * len(prompts)))
     if count >= len(prompts):
         raise InputError(f"data.validation_fraction={fraction} leaves none of {len(prompts)} prompt(s) to train on")
     held = np.isin(hashes, np.random.default_rng(seed).permutation(prompts)[:count])
-    say(f"Data, validation: {held.sum()} of those rows held out")
+    say(f"Data, validation: {held.sum()} of those examples held out")
     fingerprint = hashlib.sha256(dataset.fingerprint.encode() + held.tobytes()).hexdigest()
     return Dataset(dataset.train[~held], dataset.train[held], dataset.largest_id, fingerprint)
 
@@ -75,9 +78,10 @@ def _hold_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
 def load_dataset(
     config: DataConfig, recipe: Recipe, encoder: ChatEncoder, seed: int, evaluates: bool = False
 ) -> Dataset:
-    """`recipe` needs only the algorithm's own settings; those of `config` are added to it."""
+    """Loads the training and validation examples. The settings of `config` are added to `recipe`."""
     shared = config.model_dump(include={"columns", "encoding", "system_prompt", "on_bad_row", "on_long_row"})
-    recorder = train_recorder = validation_recorder = Recorder(replace(recipe, **shared), encoder)
+    recorder = Recorder(replace(recipe, **shared), encoder)
+    validation_recorder = recorder
     validation = find_sources("data.validation", config.validation, config.encoding)
     if evaluates and validation:  # the training data is not even read
         dataset = _load_split("validation", validation, recorder, config)
@@ -86,23 +90,26 @@ def load_dataset(
     if evaluates and train and not config.validation_fraction:
         raise InputError("eval scores the validation data; name it with data.validation.data_path, not data.train")
     if not train:
-        train_rows, validation_rows = builtin_rows(recipe.algorithm)
+        if recipe.builder.numeric_columns:
+            needed = ", ".join(recipe.builder.numeric_columns)
+            raise InputError(f"data.train.data_path: name a file with the column(s) {needed}; the built-in set has none")
         say("Data: the built-in set, since no training data is named")
-        train, train_recorder = (
-            [listed("built-in", train_rows)],
-            Recorder(replace(recorder.recipe, columns={}), encoder),
-        )
+        builtin = recipe.builder.builtin_data()
+        train = [listed("built-in", builtin.train)]
+        recorder = Recorder(replace(recorder.recipe, columns={}), encoder)
         if not (validation or config.validation_fraction):
-            validation, validation_recorder = [listed("built-in validation", validation_rows)], train_recorder
+            validation = [listed("built-in validation", builtin.validation)]
+            validation_recorder = recorder
 
-    dataset = _load_split("train", train, train_recorder, config)
+    dataset = _load_split("train", train, recorder, config)
     if config.validation_fraction:
         return _hold_out(dataset, config.validation_fraction, seed)
     if not validation:
         say("Data, validation: none; data.validation.data_path or data.validation_fraction gives some")
         return dataset
     other = _load_split("validation", validation, validation_recorder, config)
-    if leaked := np.isin(other.train.column("prompt_hash"), dataset.train.column("prompt_hash")).sum():
+    leaked = np.isin(other.train.column("prompt_hash"), dataset.train.column("prompt_hash")).sum()
+    if leaked:
         say(f"  {leaked} with a prompt that is in the training data too, which flatters the result")
     return replace(dataset, validation=other.train, largest_id=max(dataset.largest_id, other.largest_id))
 
@@ -113,6 +120,6 @@ def _order(count: int, shuffle: bool, seed: int, epoch: int) -> np.ndarray:
 
 
 def indices_of_step(step: int, count: int, size: int, shuffle: bool, seed: int) -> list[int]:
-    """Every row once an epoch, so an epoch's last step may be short. The step is all the position that there is."""
-    epoch, batch = divmod(step - 1, -(-count // size))
+    """Returns a step's examples, from its number alone. Each comes once an epoch, so the last batch may be short."""
+    epoch, batch = divmod(step - 1, math.ceil(count / size))
     return _order(count, shuffle, seed, epoch)[batch * size : (batch + 1) * size].tolist()

@@ -34,39 +34,48 @@ class Text:
 
 
 class _Fields:
+    """Reads a row by the names of our fields."""
+
     def __init__(self, row: dict[str, Any], shape: Shape) -> None:
-        self.row, self.shape, self.names = row, shape, shape.columns
+        self.row = row
+        self.shape = shape
+        self.names = shape.columns
 
     def get(self, ours: str) -> Any:
         return column_value(self.row, self.names[ours]) if ours in self.names else None
 
     def need(self, ours: str, expected: str = SHAPE) -> Any:
-        if (value := self.get(ours)) is None:
+        value = self.get(ours)
+        if value is None:
             problem = f"field {self.names.get(ours, ours)!r}: missing or null; expected {expected}"
             raise BadExample(f"{problem}. {describe_fields(self.row)}; data.columns.{ours} names another")
         return value
 
     def text(self, ours: str) -> str | None:
-        return None if (value := self.get(ours)) is None else read_text_field(value, self.names[ours])
+        value = self.get(ours)
+        return None if value is None else read_text_field(value, self.names[ours])
 
     def reply_turns(self, value: Any, field: str) -> list[Message]:
-        """A reply, and any turns that lead up to it."""
+        """Reads a reply, and any turns that lead up to it."""
         if isinstance(value, str) and is_transcript(self.get("prompt")):
             value = value.removeprefix(" ")  # the space after "Assistant:"
-        if (turns := read_messages(value, field, "assistant"))[-1]["role"] != "assistant":
+        turns = read_messages(value, field, "assistant")
+        if turns[-1]["role"] != "assistant":
             raise BadExample(f"field {field!r}: should end with the assistant's reply, not a {turns[-1]['role']} turn")
         return turns
 
     def prompt(self) -> list[Message]:
-        value, name = self.need("prompt"), self.names["prompt"]
+        value = self.need("prompt")
+        name = self.names["prompt"]
         is_list = name in ("messages", "conversations", "conversation")
         turns = read_conversation(value, name) if is_list else read_messages(value, name, "user")
-        if (extra := self.text("input")) and extra.strip():
+        extra = self.text("input")
+        if extra and extra.strip():
             turns[-1]["content"] = "\n\n".join(filter(None, (turns[-1]["content"], extra)))
         return self._history() + turns
 
     def _history(self) -> list[Message]:
-        """Alpaca's earlier [question, answer] pairs."""
+        """Reads Alpaca's earlier [question, answer] pairs."""
         history = decoded(self.get("history"), "history") or []
         if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             history = [
@@ -80,7 +89,7 @@ def describe_fields(row: dict[str, Any]) -> str:
 
 
 def _ranked_sides(fields: _Fields) -> dict[str, Any]:
-    """The best and the worst of NeMo RL's completions, in which a lower rank is better."""
+    """Returns the best and the worst of NeMo RL's completions, in which a lower rank is better."""
     expected = 'a list of two or more {"rank", "completion"} objects'
     entries = decoded(fields.need("completions", expected), "completions")
     if not isinstance(entries, list) or len(entries) < 2 or not all(isinstance(entry, dict) for entry in entries):
@@ -96,7 +105,7 @@ def _ranked_sides(fields: _Fields) -> dict[str, Any]:
 
 
 def _sides(fields: _Fields) -> dict[str, Any]:
-    """Each reply's value, by the name of its field."""
+    """Returns each reply's value, by the name of its field."""
     if fields.shape.kind == "ranked completions":
         return _ranked_sides(fields)
     wanted = {"pairs": ("chosen", "rejected"), "prompts and completions": ("completion",)}.get(fields.shape.kind, ())
@@ -114,7 +123,7 @@ def _sides(fields: _Fields) -> dict[str, Any]:
 
 
 def _split_text(fields: _Fields, sides: dict[str, Any]) -> Text:
-    """The prompt is the whole words that both texts begin with."""
+    """Splits two texts into a prompt, which is the whole words that both begin with, and two replies."""
     texts = [read_text_field(value, name) for name, value in sides.items()]
     shared = os.path.commonprefix(texts)  # noqa: RUF071 - by character
     prompt = "".join(f"{shared}.".rsplit(maxsplit=1)[:-1])  # the dot stands for the word that they part in
@@ -125,9 +134,10 @@ def _split_text(fields: _Fields, sides: dict[str, Any]) -> Text:
 
 
 def _context_and_replies(fields: _Fields, sides: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-    """Turns before a side's last reply join the prompt, and must be the same on both sides."""
+    """Reads the prompt and the replies. A side's earlier turns join the prompt, and must be the same on both."""
     turns = [fields.reply_turns(value, name) for name, value in sides.items()]
-    history, names = turns[0][:-1] if turns else [], list(sides)
+    history = turns[0][:-1] if turns else []
+    names = list(sides)
     if any(side[:-1] != history for side in turns):
         raise BadExample(f"fields {names[0]!r} and {names[1]!r}: differ before their last reply")
     prompt = fields.prompt() if not history or fields.get("prompt") not in (None, []) else []
@@ -166,7 +176,8 @@ def read_example(row: Any, shape: Shape | None, system_prompt: str | None) -> Ex
             return _split_text(fields, sides)
         context, replies = _context_and_replies(fields, sides)
 
-    if (system := fields.text("system") or system_prompt) and not (context and context[0]["role"] == "system"):
+    system = fields.text("system") or system_prompt
+    if system and not (context and context[0]["role"] == "system"):
         context.insert(0, {"role": "system", "content": system})
     if not context:
         raise BadExample("has only a reply, and nothing that it answers")

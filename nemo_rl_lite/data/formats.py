@@ -1,6 +1,6 @@
 """Finds which of a file's columns mean what, from its first rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ _NAMES = {
     "history": ("history",),
     "completion": ("completion", "output", "response", "solution", "answer"),
     "answer": ("answer", "ground_truth", "final_answer", "target", "solution"),
+    "label": ("label", "kto_tag"),
     "text": ("text",),
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -35,22 +36,26 @@ _FIELDS: dict[Kind, tuple[str, ...]] = {
 }
 
 
-def known_columns(columns: Mapping[Any, str | None]) -> set[str]:
-    return {name for names in _NAMES.values() for name in names} | {
-        plain_name(name) for name in columns.values() if name
-    }
+def known_columns(own: Iterable[str | None]) -> set[str]:
+    """Returns the names that we know, with the user's `own`."""
+    ours = {name for names in _NAMES.values() for name in names}
+    return ours | {plain_name(name) for name in own if name}
 
 
 def column_value(row: dict[str, Any], column: str) -> Any:
-    """A dot in the name reaches into an object, unless the row has a column of that very name."""
-    if (value := lookup(row, column)) is not None or "." not in column:
+    """Returns a column's value. A dot reaches into an object, unless the row has a column of that very name."""
+    value = lookup(row, column)
+    if value is not None or "." not in column:
         return value
     outer, _, inner = column.partition(".")
-    return column_value(nested, inner) if isinstance(nested := lookup(row, outer), dict) else None
+    nested = lookup(row, outer)
+    return column_value(nested, inner) if isinstance(nested, dict) else None
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A file's format, and where it has each of our fields."""
+
     kind: Kind
     columns: dict[str, str]  # our field: the file's
     sides_repeat_prompt: bool = False  # as the beginning of their text
@@ -58,16 +63,16 @@ class Shape:
 
     def __str__(self) -> str:
         names = [ours if ours == theirs else f"{theirs} as {ours}" for ours, theirs in self.columns.items()]
-        implicit = self.kind == "pairs" and "prompt" not in self.columns
-        remark = (
-            ", whose prompt is what both sides begin with" * implicit
-            + ", whose sides repeat the prompt" * self.sides_repeat_prompt
-        )
+        remark = ""
+        if self.kind == "pairs" and "prompt" not in self.columns:
+            remark = ", whose prompt is what both sides begin with"
+        elif self.sides_repeat_prompt:
+            remark = ", whose sides repeat the prompt"
         return f"{self.kind}{remark} ({', '.join(names)})"
 
 
 def _choose_kind(found: dict[str, str], named: set[str], wants_pairs: bool) -> Kind | None:
-    """Columns that the user has named go before those that were found."""
+    """Chooses the format. Columns that the user has named go before those that were found."""
     if wants_pairs or named & {"chosen", "rejected"}:
         return "ranked completions" if "completions" in found and "chosen" not in found else "pairs"
     if "text" in named:
@@ -100,34 +105,47 @@ def _is_answered(row: dict[str, Any], column: str) -> bool:
         return False
 
 
-def detect_shape(sample: Sequence[Any], columns: Mapping[Any, str | None], algorithm: str) -> Shape | None:
-    """None where no column is known."""
+def _find_columns(present: set[str], columns: Mapping[Any, str | None]) -> dict[str, str]:
+    """Maps our fields to the columns that the user has named, and the rest to those with a name that we know."""
+    found = {ours: plain_name(theirs) for ours, theirs in columns.items() if theirs}
+    for ours, names in _NAMES.items():
+        taken = set() if ours == "answer" else set(found.values())  # an answer may be the completion too
+        free = [name for name in names if name in present and name not in taken]
+        if free and ours not in columns:
+            found[ours] = free[0]
+    if not columns.get("input") and found.get("prompt") not in ("instruction", "question"):
+        found.pop("input", None)  # beside a whole prompt, such a column is something else, like a test's input
+    return found
+
+
+def detect_shape(
+    sample: Sequence[Any], columns: Mapping[Any, str | None], wants_pairs: bool, extra_fields: tuple[str, ...]
+) -> Shape | None:
+    """Finds a file's format from its first rows. Returns None if no column is known."""
     rows = [row for row in sample if isinstance(row, dict)]
     present = {plain_name(name) for row in rows for name in row}
-    found = {ours: plain_name(theirs) for ours, theirs in columns.items() if theirs}
-    named = set(found)
-    for ours, names in _NAMES.items():
-        taken = set(found.values()) if ours != "answer" else set()  # an answer may be the completion too
-        if ours not in columns and (free := [name for name in names if name in present and name not in taken]):
-            found[ours] = free[0]
-    if "input" not in named and found.get("prompt") not in ("instruction", "question"):
-        found.pop("input", None)  # beside a whole prompt, such a column is something else, like a test's input
-    if (kind := _choose_kind(found, named, wants_pairs=algorithm == "dpo")) is None:
+    named = {ours for ours, theirs in columns.items() if theirs}
+    found = _find_columns(present, columns)
+    kind = _choose_kind(found, named, wants_pairs)
+    if kind is None:
         return None
 
     if kind == "pairs":
         found = {"chosen": "chosen", "rejected": "rejected"} | found
     if "messages" in found and not any(_is_answered(row, found["messages"]) for row in rows):
         if kind == "conversations" and "completion" in found:  # the messages are the prompt, with the reply beside them
-            kind, found = "prompts and completions", found | {"prompt": found["messages"]}
+            kind = "prompts and completions"
+            found["prompt"] = found["messages"]
         found.setdefault("prompt", found["messages"])
     if kind != "pairs":
         found.setdefault("prompt", "prompt")
-    wanted = _FIELDS[kind] + ("system", "tools") * (kind != "plain text") + ("answer",) * (algorithm == "grpo")
-    chosen = {ours: found[ours] for ours in wanted if ours in found}
-    if "answer" in chosen and chosen["answer"] == chosen.get("completion"):
-        kind, chosen = "prompts", {ours: theirs for ours, theirs in chosen.items() if ours != "completion"}
-    is_explicit_pair = kind == "pairs" and "prompt" in chosen
-    repeats = is_explicit_pair and bool(rows) and all(_repeats_prompt(row, chosen) for row in rows)
-    absent = [ours for ours, theirs in chosen.items() if ours in named and not {theirs, theirs.split(".")[0]} & present]
-    return Shape(kind, chosen, repeats, tuple(absent))
+
+    chat_fields = () if kind == "plain text" else ("system", "tools")
+    used = {ours: found[ours] for ours in (*_FIELDS[kind], *chat_fields, *extra_fields) if ours in found}
+    if "answer" in used and used["answer"] == used.get("completion"):
+        kind = "prompts"
+        del used["completion"]
+    is_explicit_pair = kind == "pairs" and "prompt" in used
+    repeats = is_explicit_pair and bool(rows) and all(_repeats_prompt(row, used) for row in rows)
+    absent = [ours for ours, theirs in used.items() if ours in named and not {theirs, theirs.split(".")[0]} & present]
+    return Shape(kind, used, repeats, tuple(absent))

@@ -1,22 +1,23 @@
-"""Turns a row into what an algorithm trains on, noting whatever the user should hear of."""
+"""Turns a file's row into the records that the cache stores, noting whatever the user should hear of."""
 
 import base64
 import hashlib
 import json
-import os
+import math
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
 from nemo_rl_lite.batch import Group
+from nemo_rl_lite.data.builder import BuildInput, Built, GroupBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder, Tools
 from nemo_rl_lite.data.chat.messages import Message
 from nemo_rl_lite.data.examples import Example, Text, describe_fields, read_example
-from nemo_rl_lite.data.formats import Shape
-from nemo_rl_lite.data.readers.rows import BadExample, Row
+from nemo_rl_lite.data.formats import Shape, column_value
+from nemo_rl_lite.data.readers.rows import BadExample, Row, plain_name
 from nemo_rl_lite.utils.errors import InputError
 
 SCHEMA = pa.schema(
@@ -24,31 +25,31 @@ SCHEMA = pa.schema(
         "prompt": pa.list_(pa.int32()),
         "continuations": pa.list_(pa.list_(pa.int32())),
         "masks": pa.list_(pa.list_(pa.bool_())),
-        "details": pa.large_string(),  # GRPO's, as JSON
+        "constants": pa.string(),  # as JSON
+        "details": pa.large_string(),  # a Prompt's, as JSON
         "prompt_hash": pa.int64(),
         "length": pa.int32(),  # of the longest sequence
     }
 )
+_FLOAT32_MAX = 3.4e38
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a row's record, beside the encoder."""
+    """All that decides a row's records, beside the encoder."""
 
-    algorithm: str
+    builder: GroupBuilder
     max_length: int
     columns: dict[Any, str | None] = field(default_factory=dict)
     encoding: str | None = None
     system_prompt: str | None = None
     on_bad_row: Literal["error", "skip"] = "error"
     on_long_row: Literal["drop", "truncate", "error"] = "drop"
-    last_turn_only: bool = False  # in SFT
-    needs_answers: bool = False  # in GRPO
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row for GRPO."""
+    """An example whose continuations are yet to be sampled."""
 
     ids: list[int]
     messages: list[Message]
@@ -58,145 +59,132 @@ class Prompt:
     place: str
 
 
+class Recorded(NamedTuple):
+    records: list[dict[str, Any]]  # none for a row that is left out
+    notes: dict[str, str]  # what happened, and where
+
+
 def from_record(record: dict[str, Any]) -> Group | Prompt:
     if record["details"]:
         return Prompt(record["prompt"], **json.loads(record["details"]))
-    return Group(record["prompt"], record["continuations"], record["masks"], separable=record["masks"] is not None)
+    masks = record["masks"]
+    group = Group(record["prompt"], record["continuations"], masks, separable=masks is not None)
+    for name, constant in json.loads(record["constants"]).items():
+        group = group.with_constants(name, [constant] * len(group.continuations))
+    return group
 
 
 def _as_json_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _merged(turns: Sequence[tuple[list[int], list[int]]]) -> Group:
-    """Each (context, reply) extends the sequence before it, or starts another if the template has rewritten that."""
-    sequences: list[tuple[list[int], list[bool]]] = []
-    for context, reply in turns:
-        ids, mask = sequences.pop() if sequences and context[: len(sequences[-1][0])] == sequences[-1][0] else ([], [])
-        sequences.append((context + reply, mask + [False] * (len(context) - len(ids)) + [True] * len(reply)))
-    shared = len(os.path.commonprefix([ids[: mask.index(True)] for ids, mask in sequences]))  # noqa: RUF071
-    if not shared:
-        raise BadExample("the chat template begins its turns with different tokens")
-    continuations, masks = ([part[shared:] for part in parts] for parts in zip(*sequences, strict=True))
-    return Group(sequences[0][0][:shared], continuations, masks, separable=True)
+def _as_record(built: Built, example: Example | Text) -> dict[str, Any]:
+    group = built.group
+    details = json.dumps(built.details, default=_as_json_text) if built.details else None
+    # The hash keeps validation's prompts apart from training's. A plain text has no prompt but its first token.
+    is_plain_text = isinstance(example, Text) and not example.context
+    hashed = array("i", group.continuations[0] if is_plain_text else group.prompt)
+    # Checkpoints store a digest of this, so its form is fixed.
+    identity: Any = group.prompt, group.continuations, group.masks
+    if details:  # rewards read the row too
+        identity = identity, json.loads(details)["row"]
+    if built.constants:
+        identity = identity, built.constants
+    return {
+        "prompt": group.prompt,
+        "continuations": group.continuations,
+        "masks": group.masks,
+        "constants": json.dumps(built.constants),
+        "details": details,
+        "prompt_hash": int.from_bytes(hashlib.blake2b(hashed, digest_size=8).digest(), signed=True),
+        "tokens_digest": hashlib.sha256(repr(identity).encode()).digest(),
+        "length": max(group.sequence_lengths, default=len(group.prompt)),
+    }
 
 
-def _cut(group: Group, limit: int) -> Group | None:
-    """None if no scored token is left."""
-    room = max(0, limit - len(group.prompt))
+def _truncated(group: Group, limit: int) -> Group | None:
+    """Cuts each sequence to the limit. Returns None if no scored token is left."""
+    room = limit - len(group.prompt)
+    if room <= 0 or not group.continuations:
+        return None
     if group.masks is None:
-        return (
-            Group(group.prompt, [reply[:room] for reply in group.continuations])
-            if room and group.continuations
-            else None
-        )
-    ends = [max((n + 1 for n, scored in enumerate(mask[:room]) if scored), default=0) for mask in group.masks]
-    kept = [
-        (ids[:end], mask[:end]) for ids, mask, end in zip(group.continuations, group.masks, ends, strict=True) if end
-    ]
-    return Group(group.prompt, [ids for ids, _ in kept], [mask for _, mask in kept], separable=True) if kept else None
+        return Group(group.prompt, [reply[:room] for reply in group.continuations])
+    continuations = []
+    masks = []
+    for ids, mask in zip(group.continuations, group.masks, strict=True):
+        scored = [index for index, is_scored in enumerate(mask[:room]) if is_scored]
+        if scored:
+            continuations.append(ids[: scored[-1] + 1])
+            masks.append(mask[: scored[-1] + 1])
+    return Group(group.prompt, continuations, masks, separable=True) if continuations else None
+
+
+def _number(row: dict[str, Any], column: str) -> float:
+    value = column_value(row, plain_name(column))
+    if value is None:
+        raise BadExample(f"field {column!r}: missing or null; expected a number. {describe_fields(row)}")
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not abs(number) < _FLOAT32_MAX:
+        raise BadExample(f"field {column!r}: expected a finite number such as 0.5, got {value!r:.60}")
+    return number
 
 
 class Recorder:
     def __init__(self, recipe: Recipe, encoder: ChatEncoder) -> None:
-        self.recipe, self.encoder = recipe, encoder
+        self.recipe = recipe
+        self.encoder = encoder
 
-    def record(self, row: Row, shape: Shape | None) -> tuple[dict[str, Any] | None, list[tuple[str, str]]]:
-        """The record, or None for a row that is left out, and notes as (what happened, where)."""
-        recipe, limit, appended = self.recipe, self.recipe.max_length, self.encoder.appended_eos
+    def record(self, row: Row, shape: Shape | None) -> Recorded:
+        recipe = self.recipe
+        appended_before = self.encoder.appended_eos
         try:
             example = read_example(row.value, shape, recipe.system_prompt)
-            group, details = self._encode(example, row)
+            assert shape  # or the row would have been refused
+            all_built = list(recipe.builder.build(BuildInput(example, row, shape, self.encoder, recipe.max_length)))
+            numbers = {column: _number(row.value, column) for column in recipe.builder.numeric_columns}
         except BadExample as problem:
             if recipe.on_bad_row == "error":
                 raise InputError(f"{row.place}: {problem}. data.on_bad_row=skip skips such rows") from None
-            return None, [("skipped as bad", f"{row.place}: {problem}")]
+            return Recorded([], {"skipped as bad": f"{row.place}: {problem}"})
 
-        notes = list(self._remarks(example, group))
-        if self.encoder.appended_eos > appended:
-            notes.append("given an EOS, since the chat template ends no reply with a special token")
-        if max(group.sequence_lengths, default=len(group.prompt) + 1) > limit:  # a GRPO prompt needs room for a token
-            if recipe.on_long_row == "error":
-                raise InputError(f"{row.place}: has more tokens than policy.max_total_sequence_length ({limit})")
-            if recipe.on_long_row == "drop" or (cut := _cut(group, limit)) is None:
-                return None, [(f"dropped as over policy.max_total_sequence_length ({limit})", row.place)]
-            group, notes = cut, [*notes, f"cut to {limit} tokens, losing the reply's end"]
-        # What tells rows apart for validation. A plain text has no prompt but its first token.
-        known_by = group.continuations[0] if isinstance(example, Text) and not example.context else group.prompt
-        identity: Any = group.prompt, group.continuations, group.masks
-        if details:  # GRPO's rewards read the row too
-            identity = identity, json.loads(details)["row"]
-        record = {
-            "prompt": group.prompt,
-            "continuations": group.continuations,
-            "masks": group.masks,
-            "details": details,
-            "prompt_hash": int.from_bytes(hashlib.blake2b(array("i", known_by), digest_size=8).digest(), signed=True),
-            "tokens_digest": hashlib.sha256(repr(identity).encode()).digest(),
-            "length": max(group.sequence_lengths, default=len(group.prompt)),
-        }
-        return record, [(note, row.place) for note in notes]
+        remarks = list(self._remarks(example))
+        if self.encoder.appended_eos > appended_before:
+            remarks.append("given an EOS, since the chat template ends no reply with a special token")
+        records = []
+        notes = []
+        for built in all_built:
+            fitted = self._fitted(replace(built, constants=built.constants | numbers), row)
+            if fitted is None:
+                notes.append(f"dropped as over policy.max_total_sequence_length ({recipe.max_length})")
+            else:
+                notes += [*remarks, *fitted.notes]
+                records.append(_as_record(fitted, example))
+        return Recorded(records, dict.fromkeys(notes, row.place))
 
-    def _encode(self, example: Example | Text, row: Row) -> tuple[Group, str | None]:
-        if self.recipe.algorithm == "grpo":
-            return self._prompt(example, row)
-        if self.recipe.algorithm == "sft":
-            return _merged(self._scored_turns(example, row)), None
+    def _fitted(self, built: Built, row: Row) -> Built | None:
+        """Applies `data.on_long_row`. Returns None for an example that is dropped."""
+        limit = self.recipe.max_length
+        group = built.group
+        if max(group.sequence_lengths, default=len(group.prompt) + 1) <= limit:  # a Prompt needs room for a token
+            return built
+        if self.recipe.on_long_row == "error":
+            raise InputError(f"{row.place}: has more tokens than policy.max_total_sequence_length ({limit})")
+        truncated = _truncated(group, limit) if self.recipe.on_long_row == "truncate" else None
+        if truncated is None:
+            return None
+        return replace(built, group=truncated, notes=(*built.notes, f"cut to {limit} tokens, losing the reply's end"))
+
+    def _remarks(self, example: Example | Text) -> Iterator[str]:
+        used = self.recipe.builder.replies_used
         if isinstance(example, Text):
-            return Group(*self.encoder.encode_text(example.context, example.replies)), None
-        return Group(*self.encoder.encode(example.context, example.replies, example.tools)), None
-
-    def _prompt(self, example: Example | Text, row: Row) -> tuple[Group, str]:
-        if isinstance(example, Text):
-            raise BadExample(f"GRPO needs a prompt. {describe_fields(row.value)}; data.columns.prompt says which it is")
-        answer = example.answer if example.answer is not None else next((r["content"] for r in example.replies), None)
-        if self.recipe.needs_answers and not (answer or "").strip():
-            raise BadExample(
-                "field 'answer': missing or empty; the rewards math and exact_match compare with it. "
-                f"{describe_fields(row.value)}; data.columns.answer names another, and grpo.rewards other rewards"
-            )
-        details = {"messages": example.context, "tools": example.tools, "row": row.value, "answer": answer}
-        ids = self.encoder.prompt_ids(example.context, example.tools)
-        return Group(ids, []), json.dumps(details | {"place": row.place}, default=_as_json_text)
-
-    def _scored_turns(self, example: Example | Text, row: Row) -> list[tuple[list[int], list[int]]]:
-        if isinstance(example, Text):
-            prompt, (reply,) = self.encoder.encode_text(example.context, example.replies[:1])
-            if len(prompt) + len(reply) < 2:
-                raise BadExample("has no text")
-            return [(prompt, reply) if prompt else (reply[:1], reply[1:])]  # nothing predicts the first token
-        messages = [*example.context, *example.replies[:1]]
-        scored = [
-            n for n, message in enumerate(messages) if n and message["role"] == "assistant" and "weight" not in message
-        ]
-        if not scored:
-            raise BadExample(
-                f"has no assistant turn to learn from. {describe_fields(row.value)}; data.columns.completion names one"
-            )
-        turns = []
-        for n in scored[-1:] if self.recipe.last_turn_only else scored:
-            prompt, (reply,) = self.encoder.encode(messages[:n], [messages[n]], example.tools)
-            turns.append((prompt, reply))
-            if len(prompt) > self.recipe.max_length:  # it is too long already, and each further turn costs more
-                break
-        return turns
-
-    def _remarks(self, example: Example | Text, group: Group) -> Iterator[str]:
-        algorithm = self.recipe.algorithm
-        replies = example.replies[: {"dpo": 2, "sft": 1, "grpo": 0}[algorithm]]
-        if isinstance(example, Text):
-            said = [("assistant", text) for text in example.replies[: len(replies)]]
+            turns = [{"role": "assistant", "content": text} for text in example.replies[:used]]
         else:
-            turns = [*example.context, *example.replies[: len(replies)]]
-            said = [(turn["role"], turn["content"]) for turn in turns if "tool_calls" not in turn]
+            turns = [turn for turn in (*example.context, *example.replies[:used]) if "tool_calls" not in turn]
         for role, part in (("user", "prompt"), ("assistant", "reply")):
-            if any(speaker == role and not text.strip() for speaker, text in said):
+            if any(turn["role"] == role and not turn["content"].strip() for turn in turns):
                 yield f"with an empty {part}"
-        if self.encoder.holds_special_text([example.context, replies]):
+        if self.encoder.holds_special_text([example.context, example.replies[:used]]):
             yield "with a special token's text, which stays text"
-        if algorithm == "dpo" and group.continuations[0] == group.continuations[1]:
-            yield "with identical replies, which show no preference"
-        if algorithm == "sft" and not replies:
-            yield "with turns after the last reply, which are left out"
-        if algorithm == "sft" and len(group.continuations) > 1:
-            yield "run as several sequences, since the chat template rewrites earlier turns"

@@ -1,4 +1,4 @@
-"""Samples episodes, of one turn or several, and scores them."""
+"""Samples episodes, of one turn or several, and rewards them."""
 
 import copy
 import random
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
-from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.cluster.sampler import Sampler
+from nemo_rl_lite.config.rollout import RolloutSettings
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.messages import Message, read_messages
 from nemo_rl_lite.data.readers.rows import BadExample
 from nemo_rl_lite.data.records import Prompt
@@ -21,12 +21,16 @@ from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.rollout.rewards.weighted import Reward, WeightedRewards
 from nemo_rl_lite.utils.errors import RunError
+from nemo_rl_lite.utils.user_code import find_function
+
+SAMPLER_LOGPROBS = "sampler_logprobs"  # a key of `Group.values`
+Stream = tuple[int, ...]  # names a stream of random numbers, within the run's seed
 
 
 @dataclass
 class Episode:
     prompt: Prompt
-    stream: tuple[int, ...]  # names its random numbers
+    stream: Stream
     messages: list[Message]  # the prompt's, and every turn since
     tokens: list[int] = field(default_factory=list)  # all that follow the prompt; sampled ones are kept as sampled
     sampled: list[bool] = field(default_factory=list)
@@ -35,85 +39,97 @@ class Episode:
     truncated: bool = False
     timeouts: int = 0  # of the environment
     weight_version: int = 0
-    score: Reward = field(init=False)
+    reward: Reward = field(init=False)
 
 
-def as_group(episodes: Sequence[Episode], advantages: Sequence[float]) -> Group:
-    """The episodes share a prompt."""
-    values = {
-        "advantages": [[advantage] * len(e.logprobs) for e, advantage in zip(episodes, advantages, strict=True)],
-        "sampler_logprobs": [episode.logprobs for episode in episodes],
-    }
-    masks = [episode.sampled for episode in episodes]
-    return Group(episodes[0].prompt.ids, [episode.tokens for episode in episodes], masks, separable=True, values=values)
+def as_group(episodes: Sequence[Episode]) -> Group:
+    """Makes a group of one prompt's episodes, in which the sampled tokens are scored."""
+    return Group(
+        prompt=episodes[0].prompt.ids,
+        continuations=[episode.tokens for episode in episodes],
+        masks=[episode.sampled for episode in episodes],
+        separable=True,
+        values={SAMPLER_LOGPROBS: [episode.logprobs for episode in episodes]},
+    )
+
+
+def find_environment(settings: RolloutSettings, section: str) -> Function | None:
+    if settings.environment is None:
+        return None
+    key = f"{section}.environment"
+    function = find_function("environment", key, settings.environment)
+    return Function(f"{key}: {settings.environment}", function, settings.reward_timeout_seconds)
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    job: Job
-    config: GRPOConfig
+    settings: RolloutSettings
     sampler: Sampler
+    encoder: ChatEncoder
+    max_length: int
     rewards: WeightedRewards
     environment: Function | None
 
-    def collect(
-        self, stream: tuple[int, ...], prompts: Sequence[Prompt], count: int, sampling: Sampling
-    ) -> list[list[Episode]]:
-        """`count` scored episodes for each prompt."""
-        self._seed_users_functions(stream)
-        groups = self.sample(stream, prompts, count, sampling)
-        episodes = [episode for group in groups for episode in group]
-        scores = self.rewards.score([(e.prompt, e.messages[:-1], e.messages[-1]["content"]) for e in episodes])
-        for episode, score in zip(episodes, scores, strict=True):
-            episode.score = score
-        return groups
-
     def sample(
-        self, stream: tuple[int, ...], prompts: Sequence[Prompt], count: int, sampling: Sampling, use_cache: bool = True
+        self, stream: Stream, prompts: Sequence[Prompt], count: int, sampling: Sampling, use_cache: bool = True
     ) -> list[list[Episode]]:
-        """A request's seed depends on the run's, `stream`, and its place here, and on no process's state."""
+        """Samples `count` episodes for each prompt. Their seeds depend on the run's and on `stream` alone."""
+        self._seed_global_generators(stream)
         groups = [
             [Episode(prompt, (*stream, index, sample), list(prompt.messages)) for sample in range(count)]
             for index, prompt in enumerate(prompts)
         ]
         running = [episode for group in groups for episode in group]
         while running:
-            completions = self.sampler.generate(list(map(self._request, running)), sampling, use_cache)
+            requests = [self._request(episode) for episode in running]
+            completions = self.sampler.generate(requests, sampling, use_cache)
             for episode, completion in zip(running, completions, strict=True):
                 self._add_reply(episode, completion)
-            most = self.config.grpo.max_rollout_turns
-            running = self._respond([episode for episode in running if episode.turns < most and not episode.truncated])
+            running = self._respond([episode for episode in running if self._may_continue(episode)])
         return groups
 
-    def _seed_users_functions(self, stream: tuple[int, ...]) -> None:
-        """So that a reward or an environment that draws from the global generators repeats too, across a resume."""
-        seed = int(np.random.SeedSequence(self.config.grpo.seed, spawn_key=stream).generate_state(1)[0])
+    def reward(self, groups: list[list[Episode]]) -> None:
+        """Sets each episode's reward."""
+        episodes = [episode for group in groups for episode in group]
+        replies = [(episode.prompt, episode.messages[:-1], episode.messages[-1]["content"]) for episode in episodes]
+        for episode, reward in zip(episodes, self.rewards.score(replies), strict=True):
+            episode.reward = reward
+
+    def _seed_global_generators(self, stream: Stream) -> None:
+        """Makes a reward or an environment that draws from them repeat too, across a resume."""
+        entropy = np.random.SeedSequence(self.settings.seed, spawn_key=stream)
+        seed = int(entropy.generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
 
+    def _may_continue(self, episode: Episode) -> bool:
+        return episode.turns < self.settings.max_rollout_turns and not episode.truncated
+
     def _room(self, episode: Episode) -> int:
-        return self.job.max_length - len(episode.prompt.ids) - len(episode.tokens)
+        return self.max_length - len(episode.prompt.ids) - len(episode.tokens)
 
     def _request(self, episode: Episode) -> Request:
-        entropy = np.random.SeedSequence(self.config.grpo.seed, spawn_key=(*episode.stream, episode.turns))
-        limit = min(self.config.policy.generation.max_new_tokens, self._room(episode))
-        return Request(episode.prompt.ids + episode.tokens, int(entropy.generate_state(1, np.uint64)[0]) >> 1, limit)
+        entropy = np.random.SeedSequence(self.settings.seed, spawn_key=(*episode.stream, episode.turns))
+        seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1  # engines take a signed one
+        limit = min(self.sampler.generation.max_new_tokens, self._room(episode))
+        return Request(episode.prompt.ids + episode.tokens, seed, limit)
 
     def _add_reply(self, episode: Episode, completion: Completion) -> None:
         episode.tokens += completion.tokens
         episode.sampled += [True] * len(completion.tokens)
         episode.logprobs += completion.logprobs
         episode.turns += 1
-        episode.truncated, episode.weight_version = completion.truncated, completion.weight_version
-        episode.messages.append({"role": "assistant", "content": self.job.encoder.reply_text(completion.tokens)})
+        episode.truncated = completion.truncated
+        episode.weight_version = completion.weight_version
+        episode.messages.append({"role": "assistant", "content": self.encoder.reply_text(completion.tokens)})
 
     def _respond(self, episodes: list[Episode]) -> list[Episode]:
-        """Lets the environment answer each episode's last reply, and returns those that go on."""
+        """Lets the environment answer each episode's last reply, and returns those that continue."""
         if self.environment is None:
             return []
-        calls = [(e.prompt.place, copy.deepcopy((e.messages, e.prompt.row))) for e in episodes]
-        going_on = []
+        calls = [(episode.prompt.place, copy.deepcopy((episode.messages, episode.prompt.row))) for episode in episodes]
+        continuing = []
         for episode, response in zip(episodes, self.environment.call_all(calls), strict=True):
             episode.timeouts += response is TIMED_OUT
             if response in (None, [], TIMED_OUT):
@@ -124,17 +140,19 @@ class Rollouts:
                 episode.messages += added
                 episode.tokens += ids
                 episode.sampled += [False] * len(ids)
-                going_on.append(episode)
-        return going_on
+                continuing.append(episode)
+        return continuing
 
     def _encode_response(self, episode: Episode, response: Any) -> tuple[list[Message], list[int]]:
         assert self.environment
         try:
             added = read_messages(response, "response", role_of_text="user")
-            ids = self.job.encoder.ids_between_replies(episode.messages[:-1], added, episode.prompt.tools)
+            ids = self.encoder.ids_between_replies(episode.messages[:-1], added, episode.prompt.tools)
         except BadExample as problem:
             raise RunError(f"{self.environment.label} on {episode.prompt.place}: {problem}") from None
         # The template closes the reply, which the model may have done itself.
-        stops = self.job.encoder.stop_ids
-        closed = [index + 1 for index, token in enumerate(ids) if token in stops and episode.tokens[-1] in stops]
-        return added, ids[closed[0] :] if closed else ids
+        stops = self.encoder.stop_ids
+        closings = [index for index, token in enumerate(ids) if token in stops]
+        if closings and episode.tokens[-1] in stops:
+            ids = ids[closings[0] + 1 :]
+        return added, ids

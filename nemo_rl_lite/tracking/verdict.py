@@ -1,20 +1,25 @@
-"""Judges a run's numerics from its metrics, in plain words. The report, wandb's alerts and its summary all use this."""
+"""Judges a run's numerics from its metrics, for the run's own checks, the report and wandb's alerts alike."""
 
 import math
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
-from nemo_rl_lite.config.schema import DPOConfig, RunConfig
+from nemo_rl_lite.config.schema import RunConfig
 
 History = dict[int, dict[str, float]]  # each step's metrics
 Level = Literal["ok", "warning", "error"]
+
+LOGPROB_ERROR = "train/token_mult_prob_error"
 
 
 class Finding(NamedTuple):
     level: Level
     title: str
     text: str
+
+    @property
+    def clause(self) -> str:
+        """The text, to put inside a message."""
+        return self.text[0].lower() + self.text[1:].removesuffix(".")
 
 
 def _series(history: History, name: str) -> dict[int, float]:
@@ -25,52 +30,70 @@ def _steps(steps: list[int]) -> str:
     return f"at step {steps[0]}" if len(steps) == 1 else f"at {len(steps)} steps, the first being {steps[0]}"
 
 
-def _reference(config: RunConfig, history: History) -> Iterator[Finding]:
-    gap = history.get(1, {}).get("train/ref_logprob_max_abs_diff")
-    if gap is None or (isinstance(config, DPOConfig) and config.dpo.reference_model_name):
-        return
+def judge_reference(config: RunConfig, first_step: dict[str, float]) -> Finding | None:
+    """Judges whether the reference gave the policy's bits at step 1. Returns None if it need not have."""
+    gap = first_step.get("train/ref_logprob_max_abs_diff")
+    settings = config.reference_settings
+    if gap is None or settings is None or settings.reference_model_name:
+        return None
+    subject = "At step 1 the reference's and the policy's logprobs"
     if gap == 0:
-        yield Finding("ok", "The reference is exact", "At step 1 its logprobs equal the policy's to the bit.")
-    else:
-        text = f"At step 1, with equal weights, its logprobs differ from the policy's by up to {gap:.3g}."
-        yield Finding("error", "The reference is not exact", text)
+        return Finding("ok", "The reference is exact", f"{subject} are bitwise equal.")
+    return Finding("error", "The reference is not exact", f"{subject} differ by up to {gap:.3g}, with equal weights.")
 
 
-def _sampler(config: RunConfig, history: History) -> Iterator[Finding]:
-    if not isinstance(config, GRPOConfig):
-        return
-    if errors := _series(history, "train/token_mult_prob_error"):
-        limit, worst = config.logprob_error_limit, max(errors.values(), key=lambda e: math.inf if math.isnan(e) else e)
-        size = f"token_mult_prob_error reached {worst:.7g}, against a limit of {limit:g}"
-        if high := [step for step, error in errors.items() if not error <= limit]:
-            yield Finding("warning", "The logprob error is high", f"{size}. It was over {_steps(high)}.")
-        else:
-            yield Finding("ok", "The sampler agrees with the trainer", f"{size}.")
-    if refits := _series(history, "train/refit_mismatched_tensors"):
-        if wrong := [step for step, count in refits.items() if count]:
-            yield Finding(
-                "error", "A refit went wrong", f"The sampler's weights were not the policy's {_steps(wrong)}."
-            )
-        else:
-            yield Finding("ok", "Every refit was verified", "The sampler's checksums matched the policy's.")
+def has_high_logprob_error(config: RunConfig, metrics: dict[str, float]) -> bool:
+    """Tells whether a step's mismatch between sampler and trainer is over the limit, or NaN."""
+    return LOGPROB_ERROR in metrics and not metrics[LOGPROB_ERROR] <= config.logprob_error_limit
 
 
-def _gradients(history: History) -> Iterator[Finding]:
-    if norms := _series(history, "train/grad_norm"):
-        if skipped := [step for step, norm in norms.items() if not math.isfinite(norm)]:
-            yield Finding("warning", "A gradient was not finite", f"The update was skipped {_steps(skipped)}.")
-        else:
-            yield Finding("ok", "Every gradient was finite", f"The largest norm was {max(norms.values()):.4g}.")
+def _judge_sampler(config: RunConfig, history: History) -> Finding | None:
+    errors = _series(history, LOGPROB_ERROR)
+    if not errors:
+        return None
+    worst = max(errors.values(), key=lambda error: math.inf if math.isnan(error) else error)
+    size = f"token_mult_prob_error reached {worst:.7g}, against a limit of {config.logprob_error_limit:g}"
+    high = [step for step, metrics in history.items() if has_high_logprob_error(config, metrics)]
+    if high:
+        return Finding("warning", "The logprob error is high", f"{size}. It was over {_steps(high)}.")
+    return Finding("ok", "The sampler agrees with the trainer", f"{size}.")
+
+
+def _judge_refits(history: History) -> Finding | None:
+    refits = _series(history, "train/refit_mismatched_tensors")
+    if not refits:
+        return None
+    wrong = [step for step, count in refits.items() if count]
+    if wrong:
+        return Finding("error", "A refit went wrong", f"The sampler's weights were not the policy's {_steps(wrong)}.")
+    return Finding("ok", "Every refit was verified", "The sampler's checksums matched the policy's.")
+
+
+def _judge_gradients(history: History) -> Finding | None:
+    norms = _series(history, "train/grad_norm")
+    if not norms:
+        return None
+    skipped = [step for step, norm in norms.items() if not math.isfinite(norm)]
+    if skipped:
+        return Finding("warning", "A gradient was not finite", f"The update was skipped {_steps(skipped)}.")
+    return Finding("ok", "Every gradient was finite", f"The largest norm was {max(norms.values()):.4g}.")
 
 
 def findings(config: RunConfig, history: History) -> list[Finding]:
-    return [*_reference(config, history), *_sampler(config, history), *_gradients(history)]
+    judged = [
+        judge_reference(config, history.get(1, {})),
+        _judge_sampler(config, history),
+        _judge_refits(history),
+        _judge_gradients(history),
+    ]
+    return [finding for finding in judged if finding]
 
 
 def verdict(found: list[Finding]) -> tuple[Level, str]:
-    """The worst level, and one sentence."""
+    """Returns the worst level, and one sentence."""
     wordings: dict[Level, str] = {"error": "Do not trust these numbers", "warning": "Take care"}
     for level, wording in wordings.items():
-        if titles := [finding.title.lower() for finding in found if finding.level == level]:
+        titles = [finding.title.lower() for finding in found if finding.level == level]
+        if titles:
             return level, f"{wording}: {'; '.join(titles)}."
     return ("ok", "Every check of the numerics passed.") if found else ("warning", "No update is on record to judge.")

@@ -1,4 +1,4 @@
-"""Direct preference optimization (Rafailov et al., 2023) and its kin. A group is (chosen, rejected)."""
+"""Direct preference optimization (Rafailov et al., 2023) and its variants. A group is (chosen, rejected)."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_lite.config.schema import DPOSection
-from nemo_rl_lite.loss import LossInput, LossOutput
+from nemo_rl_lite.algorithms.dpo.config import DPOSection
+from nemo_rl_lite.loss import LossInput, LossOutput, reference_gap
 
 # Each variant maps the two sides' rewards to each pair's loss.
 
 
 def _logistic(config: DPOSection, logits: Tensor) -> Tensor:
-    """Label smoothing is the chance that a pair is the wrong way round."""
+    """Computes the logistic loss. Label smoothing is the chance that a pair is the wrong way round."""
     return -(1 - config.label_smoothing) * F.logsigmoid(logits) - config.label_smoothing * F.logsigmoid(-logits)
 
 
@@ -59,7 +59,9 @@ def dpo_loss(config: DPOSection, batch: LossInput) -> LossOutput:
     def share_of_mean(per_pair: Tensor) -> Tensor:
         return per_pair.sum() / batch.totals.groups
 
-    logprobs, reference, is_orpo = batch.scores.logprobs, batch.reference_logprobs, config.loss_type == "orpo"
+    logprobs = batch.scores.logprobs
+    reference = batch.reference_logprobs
+    is_orpo = config.loss_type == "orpo"
     # Subtracting before summing keeps the digits that two sums of hundreds of logprobs would lose.
     rewards = logprobs if reference is None else logprobs - reference
     averages = config.preference_average_log_probs or config.loss_type in ("ipo", "simpo", "orpo")
@@ -76,5 +78,5 @@ def dpo_loss(config: DPOSection, batch: LossInput) -> LossOutput:
             "rewards_chosen_mean": share_of_mean(chosen),
             "rewards_rejected_mean": share_of_mean(rejected),
         },
-        maxima={} if reference is None else {"ref_logprob_max_abs_diff": rewards.abs().max()},
+        maxima=reference_gap(batch),
     )

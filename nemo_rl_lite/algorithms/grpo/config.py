@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Number, Positive, Section
 from nemo_rl_lite.config.generation import GenerationConfig
-from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig, ScheduleConfig
+from nemo_rl_lite.config.rollout import RolloutSettings
+from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig
 
 
 class AsyncConfig(Section):
@@ -14,13 +15,13 @@ class AsyncConfig(Section):
     """Sample one step ahead of training."""
 
 
-class GRPOSection(ScheduleConfig):
+class GRPOSection(RolloutSettings):
     num_prompts_per_step: Count = 8
-    """Rows a step."""
+    """Examples in one step."""
     num_generations_per_prompt: Annotated[Count, Field(ge=2)] = 8
-    """Completions of each."""
+    """Completions sampled for each prompt."""
     updates_per_rollout: Count = 1
-    """Updates on each step's completions."""
+    """Optimizer steps on each step's completions."""
     normalize_rewards: bool = True
     """Divide advantages by the group's standard deviation."""
     use_leave_one_out_baseline: bool = True
@@ -31,31 +32,11 @@ class GRPOSection(ScheduleConfig):
     """Most batches to sample for one step."""
     overlong_filtering: bool = False
     """Do not train on completions that were cut off."""
-    rewards: Annotated[list[Name], Field(min_length=1)] = ["math"]
-    """A list of `math`, `exact_match`, `format`, registered names and `file.py:function`."""
-    reward_weights: list[Number] | None = None
-    """One for each; null is all 1."""
-    reward_timeout_seconds: Positive = 30.0
-    """For one call of a reward or the environment."""
-    format_pattern: Name = r"\s*<think>.+?</think>\s*<answer>.+?</answer>\s*"
-    """The `format` reward's regular expression, in which a dot matches a line end."""
-    environment: Name | None = None
-    """A registered name or `file.py:function` that answers the model's replies."""
-    max_rollout_turns: Count = 1
-    """Most replies in an episode."""
     num_logged_samples: CountOrZero = 8
     """Completions of each step in `samples.jsonl`."""
     logprob_error_threshold: Annotated[Number, Field(ge=1)] | None = None
     """The `token_mult_prob_error` that brings the warning; null is 1.001 or 1.05."""
     async_grpo: AsyncConfig = AsyncConfig()
-
-    @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
-            raise ValueError(f"reward_weights has {len(self.reward_weights)} entries for {len(self.rewards)} reward(s)")
-        if bool(self.environment) != (self.max_rollout_turns > 1):
-            raise ValueError("an environment and a max_rollout_turns above 1 need each other; set both or neither")
-        return self
 
 
 class LossConfig(Section):
@@ -99,10 +80,16 @@ class GRPOConfig(RunConfig):
         return "resident" if self.loss_fn.reference_policy_kl_penalty > 0 else None
 
     @property
+    def generation(self) -> GenerationConfig:
+        return self.policy.generation
+
+    @property
+    def overlaps_sampling(self) -> bool:
+        return self.grpo.async_grpo.enabled
+
+    @property
     def logprob_error_limit(self) -> float:
-        """For token_mult_prob_error. A trainer in float32 should see next to none, unless the sampler lags."""
-        strict = self.policy.precision == "float32" and not self.grpo.async_grpo.enabled
-        return self.grpo.logprob_error_threshold or (1.001 if strict else 1.05)
+        return self.grpo.logprob_error_threshold or super().logprob_error_limit
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -1,27 +1,28 @@
-"""The clipped policy-gradient loss of GRPO (Shao et al., 2024), with the options of Dr. GRPO, DAPO and GSPO.
-
-A pack's values are "advantages" and "sampler_logprobs".
-"""
+"""The clipped policy-gradient loss of GRPO (Shao et al., 2024), with the options of Dr. GRPO, DAPO and GSPO."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from nemo_rl_lite.algorithms.grpo.advantages import ADVANTAGES
 from nemo_rl_lite.algorithms.grpo.config import LossConfig
 from nemo_rl_lite.loss import LossInput, LossOutput
+from nemo_rl_lite.rollout.episodes import SAMPLER_LOGPROBS
 
 MAX_LOG_RATIO = 20.0  # its exponential, squared, still fits fp32
 
 
 def _k3(log_ratio: Tensor) -> Tensor:
+    """Computes Schulman's k3 estimator of a KL divergence."""
     log_ratio = log_ratio.clamp(max=MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
 def _gaps(sampled: Tensor, trained: Tensor) -> dict[str, Tensor]:
-    """For each token, how far the sampler is from the trainer. In fp64, since k3 of a small gap is its square."""
-    g, p = sampled.double(), trained.double()
+    """Measures each token's mismatch between sampler and trainer. In fp64, since k3 of a small gap is its square."""
+    g = sampled.double()
+    p = trained.double()
     middle = torch.logaddexp(g, p) - math.log(2)
     return {
         "token_mult_prob_error": (g - p).abs().exp(),
@@ -35,8 +36,11 @@ def _gaps(sampled: Tensor, trained: Tensor) -> dict[str, Tensor]:
 
 
 def grpo_loss(config: LossConfig, batch: LossInput) -> LossOutput:
-    pack, totals = batch.pack, batch.totals
-    advantages, sampled, old = pack.values["advantages"], pack.values["sampler_logprobs"], batch.first_logprobs
+    pack = batch.pack
+    totals = batch.totals
+    advantages = pack.values[ADVANTAGES]
+    sampled = pack.values[SAMPLER_LOGPROBS]
+    old = batch.first_logprobs
     lengths = torch.cat([advantages.new_full((length,), length) for length in pack.scored_lengths])
 
     log_ratio = batch.scores.filtered - old
@@ -51,12 +55,9 @@ def grpo_loss(config: LossConfig, batch: LossInput) -> LossOutput:
     if config.use_importance_sampling_correction:
         weights = (old - sampled).clamp(max=MAX_LOG_RATIO).exp()
         per_token = per_token * weights.clamp(max=config.truncated_importance_sampling_ratio or math.inf)
-    # Unfiltered, since the reference's top-p set may lack the token.
-    kl = (
-        torch.zeros_like(old)
-        if batch.reference_logprobs is None
-        else _k3(batch.reference_logprobs - batch.scores.logprobs)
-    )
+    kl = torch.zeros_like(old)
+    if batch.reference_logprobs is not None:  # unfiltered, since the reference's top-p set may lack the token
+        kl = _k3(batch.reference_logprobs - batch.scores.logprobs)
     per_token = per_token + config.reference_policy_kl_penalty * kl
 
     if config.fixed_length_normalizer:

@@ -1,31 +1,30 @@
 """Supervised fine-tuning."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start
-from nemo_rl_lite.algorithms.job import Job, prepare_job
+from nemo_rl_lite.algorithms.base import Algorithm
 from nemo_rl_lite.algorithms.sft.config import SFTConfig
+from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.algorithms.user_loss import choose_loss
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.cluster.group import Launch
-from nemo_rl_lite.cluster.model import Policy, start_workers
+from nemo_rl_lite.cluster.model import Metrics
+
+_LARGEST_EXPONENT = 700  # more would overflow
 
 
-def prepare_sft(config: SFTConfig, evaluates: bool = False) -> tuple[Job, Start["SFT"]]:
-    loss_fn = choose_loss(config, sft_loss)
+class SFT(Algorithm[SFTConfig]):
+    headline_metrics = ("loss", "perplexity", "grad_norm")
 
-    @contextmanager
-    def start(job: Job, launch: Launch) -> Iterator[SFT]:
-        with start_workers(config.cluster, launch) as workers:
-            yield SFT(job, Policy(workers, config.policy, None, config.sft.seed, job.sample), loss_fn)
+    def __init__(self, config: SFTConfig) -> None:
+        super().__init__(config)
+        self.loss_fn = choose_loss(config, sft_loss)
 
-    return prepare_job(config, evaluates), start
+    @classmethod
+    def group_builder(cls, config: SFTConfig) -> ConversationBuilder:
+        return ConversationBuilder(last_turn_only=config.sft.scored_turns == "last")
 
-
-class SFT(Algorithm):
-    def validate(self, step: int, rows: Sequence[Group]) -> Metrics:
-        metrics = super().validate(step, rows)
-        return metrics | {"perplexity": math.exp(min(metrics["cross_entropy"], 700))}  # more would overflow
+    def validate(self, step: int, examples: Sequence[Group]) -> Metrics:
+        metrics = super().validate(step, examples)
+        return metrics | {"perplexity": math.exp(min(metrics["cross_entropy"], _LARGEST_EXPONENT))}

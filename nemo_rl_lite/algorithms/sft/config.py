@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from nemo_rl_lite.config.schema import PolicyConfig, Precision, RunConfig, ScheduleConfig
+from nemo_rl_lite.config.schema import PolicyConfig, Precision, RunConfig, AlgorithmSettings
 
 
-class SFTSection(ScheduleConfig):
+class SFTSection(AlgorithmSettings):
     scored_turns: Literal["all", "last"] = "all"
     """`all` of the assistant's turns, or the `last`."""
 
@@ -19,3 +19,7 @@ class SFTConfig(RunConfig):
 
     policy: SFTPolicyConfig = SFTPolicyConfig()
     sft: SFTSection = SFTSection()
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        return ("sft.scored_turns",)

@@ -5,5 +5,6 @@ from nemo_rl_lite.loss import LossInput, LossOutput
 
 def sft_loss(batch: LossInput) -> LossOutput:
     logprobs = batch.scores.logprobs
-    loss, count = -logprobs.sum() / batch.totals.tokens, logprobs.new_full((), len(logprobs))
+    loss = -logprobs.sum() / batch.totals.tokens
+    count = logprobs.new_full((), len(logprobs))
     return LossOutput(loss, sums={"cross_entropy": loss, "num_scored_tokens": count})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOSection
+from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.data.chat.messages import Message
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards import builtin
@@ -27,11 +27,11 @@ class Reward:
     timeouts: int  # how many of the parts ran out of time, and so are 0
 
 
-def _format_reward(pattern: str) -> Callable[[str, str], float]:
+def _format_reward(pattern: str, section: str) -> Callable[[str, str], float]:
     try:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
-        raise InputError(f"grpo.format_pattern: not a regular expression: {error}") from None
+        raise InputError(f"{section}.format_pattern: not a regular expression: {error}") from None
     return lambda completion, _: builtin.has_format(compiled, completion)
 
 
@@ -47,19 +47,20 @@ def _as_float(value: Any, function: Function, place: str) -> float:
 
 
 class WeightedRewards:
-    """Scores replies with the functions in `grpo.rewards`, weighted by `grpo.reward_weights`."""
+    """Scores replies with the functions in `rewards`, weighted by `reward_weights`. `section` holds those keys."""
 
-    def __init__(self, config: GRPOSection) -> None:
-        builtins = builtin.COMPARING | {"format": _format_reward(config.format_pattern)}
+    def __init__(self, config: RolloutSettings, section: str) -> None:
+        self._key = f"{section}.rewards"
+        builtins = builtin.COMPARING | {"format": _format_reward(config.format_pattern, section)}
         self._functions: dict[str, Function] = {}
         for text in config.rewards:
             if text in builtins and text in REGISTERED["reward"]:
-                raise InputError(f"grpo.rewards: {text} is built in, so register yours under another name")
-            function = builtins.get(text) or find_function("reward", "grpo.rewards", text, builtins)
+                raise InputError(f"{self._key}: {text} is built in, so register yours under another name")
+            function = builtins.get(text) or find_function("reward", self._key, text, builtins)
             name = text.rpartition(":")[2]
             if name in self._functions:
-                raise InputError(f"grpo.rewards: two are named {name}, and each needs a metric of its own")
-            self._functions[name] = Function(f"grpo.rewards: {text}", function, config.reward_timeout_seconds)
+                raise InputError(f"{self._key}: two are named {name}, and each needs a metric of its own")
+            self._functions[name] = Function(f"{self._key}: {text}", function, config.reward_timeout_seconds)
         self.names = list(self._functions)
         self._weights = config.reward_weights or [1.0] * len(self.names)
         self._builtin_names = [text for text in config.rewards if text in builtins]
@@ -81,7 +82,7 @@ class WeightedRewards:
         problems = self._unreadable_answers(prompts)
         if len(problems) > len(prompts) / 2:
             raise InputError(
-                f"{problems[0]}, nor in most others; grpo.rewards names other rewards, such as exact_match"
+                f"{problems[0]}, nor in most others; {self._key} names other rewards, such as exact_match"
             )
 
     def _arguments(self, name: str, prompt: Prompt, messages: list[Message], text: str) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ vLLM is optional and reads the environment when it is imported, so only the func
 """
 
 import logging
+import sys
 import warnings
 from typing import Any
 

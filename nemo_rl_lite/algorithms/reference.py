@@ -1,0 +1,57 @@
+"""Finds a reference that is not the policy's own starting point, and checks that one which is gives the same bits."""
+
+from pathlib import Path
+
+from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.cluster.group import WorkerGroup
+from nemo_rl_lite.cluster.model import Metrics, Model, load_model
+from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.model.pretrained import load_model_config
+from nemo_rl_lite.tracking.model_card import parent_of
+from nemo_rl_lite.tracking.verdict import judge_reference
+from nemo_rl_lite.utils.errors import InputError, RunError
+from nemo_rl_lite.utils.terminal import say, warn
+from nemo_rl_lite.workers.refit import RefitWorker
+
+
+def find_other_reference(job: Job) -> str | None:
+    """Returns the reference's name, if that is not the policy as it is loaded."""
+    settings = job.config.reference_settings
+    if settings is None:
+        return None
+    name = settings.reference_model_name
+    key = f"{job.config.algorithm}.reference_model_name"
+    policy_name = job.config.policy.model_name
+    if job.evaluates and not name:
+        name = parent_of(Path(policy_name))
+        found = f"{name}, the parent in the model's card" if name else "the model itself, so every reward is 0"
+        say(f"Reference: {found}; {key} names another")
+    if name:
+        theirs = load_model_config(name, key).get_text_config().vocab_size
+        ours = load_model_config(policy_name).get_text_config().vocab_size
+        if theirs != ours:
+            raise InputError(f"{key}: has {theirs} tokens and the policy {ours}; they must share a tokenizer")
+    return name
+
+
+def load_other_reference(job: Job, workers: WorkerGroup[RefitWorker], model_name: str) -> Model:
+    """Loads a frozen model with the policy's precision and parallelism."""
+    config = job.config.policy.model_copy(update={"model_name": model_name})
+    return load_model(workers, config, None, job.config.schedule.seed, job.sample, name="reference", trainable=False)
+
+
+def check_exact_reference(config: RunConfig, first_step: Metrics) -> None:
+    """Checks step 1, when the policy still is the reference, so that any difference is a fault in the numerics."""
+    finding = judge_reference(config, first_step)
+    settings = config.reference_settings
+    if finding is None or settings is None:
+        return
+    if finding.level == "ok":
+        say(f"Exactness: {finding.clause}")
+    elif settings.require_exact_reference:
+        raise RunError(
+            f"{finding.clause}. Some layer is random, or computes differently with gradients than without. On a GPU, "
+            f"try policy.deterministic=true; {config.algorithm}.require_exact_reference=false trains regardless"
+        )
+    else:
+        warn(finding.clause)
