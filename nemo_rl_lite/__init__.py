@@ -4,14 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemo_rl_lite.cli.compose import load_config
+    from nemo_rl_lite.algorithms.custom import register_algorithm
+    from nemo_rl_lite.cli.load import load_config
+    from nemo_rl_lite.config.schema import AlgorithmSettings
     from nemo_rl_lite.loss import LossInput, LossOutput
     from nemo_rl_lite.runner.api import Result, evaluate, run
-    from nemo_rl_lite.tracking.report import write_report
+    from nemo_rl_lite.runner.reports import write_report
     from nemo_rl_lite.utils.errors import InputError, RunError
     from nemo_rl_lite.utils.user_code import register_environment, register_loss, register_reward
 
 __all__ = [
+    "AlgorithmSettings",
     "InputError",
     "LossInput",
     "LossOutput",
@@ -19,6 +22,7 @@ __all__ = [
     "RunError",
     "evaluate",
     "load_config",
+    "register_algorithm",
     "register_environment",
     "register_loss",
     "register_reward",
@@ -29,9 +33,11 @@ _HOMES = {
     "utils.errors": ("InputError", "RunError"),
     "utils.user_code": ("register_environment", "register_loss", "register_reward"),
     "loss": ("LossInput", "LossOutput"),
-    "tracking.report": ("write_report",),
+    "runner.reports": ("write_report",),
     "runner.api": ("Result", "evaluate", "run"),
-    "cli.compose": ("load_config",),
+    "cli.load": ("load_config",),
+    "config.schema": ("AlgorithmSettings",),
+    "algorithms.custom": ("register_algorithm",),
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

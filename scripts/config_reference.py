@@ -16,7 +16,7 @@ from nemo_rl_lite.config.schema import AlgorithmSettings
 HEAD = """# Config keys
 
 `make docs` writes this page from the schema in `nemo_rl_lite/config/`. [configuration.md](configuration.md) says how
-keys are set. ALGORITHM stands for `sft`, `dpo` or `grpo`. Only GRPO has `policy.generation` and `loss_fn`."""
+keys are set. ALGORITHM stands for `sft`, `dpo`, `kto` or `grpo`. Only GRPO has `policy.generation` and `loss_fn`."""
 
 
 def meaning(section: type[BaseModel], name: str) -> str:

@@ -23,7 +23,9 @@ def algorithm_class(name: str) -> type["Algorithm[Any]"]:
 
 
 def _register_builtin(schema: str, algorithm: str) -> None:
-    register(pkgutil.resolve_name(f"{__package__}.{schema}"), lambda: pkgutil.resolve_name(f"{__package__}.{algorithm}"))
+    register(
+        pkgutil.resolve_name(f"{__package__}.{schema}"), lambda: pkgutil.resolve_name(f"{__package__}.{algorithm}")
+    )
 
 
 _register_builtin("dpo.config:DPOConfig", "dpo.algorithm:DPO")

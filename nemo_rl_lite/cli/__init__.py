@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,18 +10,19 @@ from nemo_rl_lite.cli.arguments import parse
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.utils.errors import Interrupted, ReportedError
-from nemo_rl_lite.utils.terminal import say, say_error
+from nemo_rl_lite.utils.terminal import print_result, say, say_error
 
 
 def _carry_out(arguments: argparse.Namespace, config: RunConfig) -> None:
     from nemo_rl_lite.runner import api, planning, preview
+    from nemo_rl_lite.tracking.run_folder import as_json_values
 
     if arguments.command == "plan":
         planning.run_plan(config, arguments.gpu_memory, arguments.json)
     elif arguments.command == "preview":
         preview.run_preview(config)
     elif arguments.command == "eval":
-        say(json.dumps({name: value if math.isfinite(value) else None for name, value in api.evaluate(config).items()}))
+        print_result(json.dumps(as_json_values(api.evaluate(config))))
     else:
         api.run(config)
 
@@ -31,7 +31,7 @@ def _with_configs(arguments: argparse.Namespace) -> None:
     from nemo_rl_lite.cli.compose import builtin_defaults, load_configs
     from nemo_rl_lite.tracking.run_folder import config_as_yaml
 
-    configs = load_configs(arguments.overrides, arguments.config, arguments.multirun, arguments.algorithm)
+    configs = load_configs(arguments.overrides, arguments.config, arguments.multirun, algorithm=arguments.algorithm)
     if arguments.cfg:
         documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
         sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
@@ -40,16 +40,18 @@ def _with_configs(arguments: argparse.Namespace) -> None:
     is_quiet = is_plan and arguments.json  # so that a program can read the output
     for number, config in enumerate(configs, 1):
         if arguments.multirun and not is_quiet:
-            say(f"Run {number} of {len(configs)}" + f": {config.output_dir}" * (arguments.command == "train"))
+            folder = f": {config.output_dir}" if arguments.command == "train" else ""
+            say(f"Run {number} of {len(configs)}{folder}")
         names_data = config.data.train.is_named or config.data.validation.is_named
-        if not (names_data or is_plan) and (tuned := builtin_defaults(config.algorithm)):
+        tuned = builtin_defaults(config.algorithm)
+        if tuned and not (names_data or is_plan):
             say(f"Defaults for the built-in data: {', '.join(f'{key}={value}' for key, value in leaves(tuned))}")
         _carry_out(arguments, config)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.command == "report":
-        from nemo_rl_lite.tracking.report import write_report
+        from nemo_rl_lite.runner.reports import write_report
 
         say(f"Report: {write_report(arguments.runs, arguments.output)}")
     elif arguments.command == "workspace":

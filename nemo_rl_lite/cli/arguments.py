@@ -1,4 +1,4 @@
-"""The commands, their flags and their help."""
+"""Defines the commands, their flags and their help."""
 
 import argparse
 from collections.abc import Sequence
@@ -21,13 +21,17 @@ _COMMANDS = {
 def _epilog(words: Sequence[str], command: str) -> str | None:
     if command in ("report", "workspace"):
         return None
-    if schema := next((SCHEMAS[word] for word in words if word in SCHEMAS), None):
+    schema = next((SCHEMAS[word] for word in words if word in SCHEMAS), None)
+    if schema:
         defaults = leaves(schema().model_dump(mode="json"))
         keys = "\n".join(f"  {key}={'null' if value is None else value}" for key, value in defaults)
-        groups = "precision=NAME is short for policy.precision=NAME, and size=NAME sets a model and a layout for GPUs."
+        groups = "precision=NAME is short for policy.precision=NAME, and size=NAME sets a model and its parallelism."
         return f"keys, with their defaults:\n{keys}\n\n{groups}"
+    hint = "With an algorithm, --help lists its keys."
+    if command != "train":
+        return hint
     others = "\n".join(f"  nemo-rl-lite {name:10} {text}" for name, text in _COMMANDS.items())
-    return "With an algorithm, --help lists its keys." + f"\n\nother commands:\n{others}" * (command == "train")
+    return f"{hint}\n\nother commands:\n{others}"
 
 
 def _gibibytes(text: str) -> float:
@@ -38,7 +42,7 @@ def _gibibytes(text: str) -> float:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """Training needs no word of its own, so this is not done with subparsers."""
+    """Parses the command line. Training has no command word, which rules out subparsers."""
     command = words[0] if words and words[0] in _COMMANDS else "train"
     parser = argparse.ArgumentParser(
         prog="nemo-rl-lite" if command == "train" else f"nemo-rl-lite {command}",
@@ -63,4 +67,4 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         add("--gpu-memory", type=_gibibytes, default=80, metavar="GIB", help="of one GPU; default: %(default)s")
         add("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(command=command)
-    return parser.parse_intermixed_args(words[command != "train" :])
+    return parser.parse_intermixed_args(words if command == "train" else words[1:])

@@ -1,14 +1,12 @@
-"""Hydra composes a config from the defaults, a file and overrides, and the schema checks it."""
+"""Composes a config with Hydra, from the defaults, a file and overrides, and checks it against the schema."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -16,14 +14,13 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.algorithms.registry import SCHEMAS
-from nemo_rl_lite.algorithms.sft.config import SFTConfig
 from nemo_rl_lite.config.migration import advice
-from nemo_rl_lite.config.schema import DPOConfig, RunConfig
+from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.typed import annotation_of, is_section, needs_quotes, tidy
 from nemo_rl_lite.config.validate import leaves, validate
 from nemo_rl_lite.tracking.run_folder import timestamped_folder
+from nemo_rl_lite.utils.compat.hydra import expand_sweeps
 from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.shipped import CONFIGS
 from nemo_rl_lite.utils.text_files import read_text
@@ -31,14 +28,39 @@ from nemo_rl_lite.utils.text_files import read_text
 _DATA_KEYS = "train.data_path", "train.dataset_name", "validation.data_path", "validation.dataset_name"
 
 
+def _primary_config(algorithm: str) -> str:
+    """Returns the name of the file in configs/ that lists the algorithm's Hydra groups."""
+    return algorithm if (CONFIGS / f"{algorithm}.yaml").exists() else "any_algorithm"
+
+
+def _listed_groups(algorithm: str) -> list[str]:
+    primary = yaml.safe_load(read_text(CONFIGS / f"{_primary_config(algorithm)}.yaml"))
+    return [group for entry in primary["defaults"] if isinstance(entry, dict) for group in entry]
+
+
 def _groups(schema: type[RunConfig]) -> dict[str, list[str]]:
-    """The Hydra groups in configs/ that the algorithm has, with their options."""
-    names = ["precision", "size", "recipe"] if schema is GRPOConfig else ["precision", "size"]
+    """Returns the Hydra groups that a user chooses from, with their options."""
+    names = [name for name in _listed_groups(schema.algorithm) if "/" not in name]
     return {name: sorted(path.stem for path in (CONFIGS / name).glob("*.yaml")) for name in names}
+
+
+def _with_subgroups(overrides: list[str], schema: type[RunConfig]) -> list[str]:
+    """Checks the groups' choices, and makes each choose the same in its subgroups."""
+    groups = _groups(schema)
+    added = []
+    for text in overrides:
+        key, _, value = text.partition("=")
+        if key not in groups:
+            continue
+        if value not in groups[key]:
+            raise InputError(f"{key}={value}: should be one of {', '.join(groups[key])}")
+        added += [f"{name}={value}" for name in _listed_groups(schema.algorithm) if name.startswith(f"{key}/")]
+    return overrides + added
 
 
 @contextmanager
 def _blaming(source: str, hint: str = "") -> Iterator[None]:
+    """Turns an error of YAML or Hydra into one that names its source."""
     try:
         yield
     except yaml.MarkedYAMLError as error:
@@ -49,13 +71,13 @@ def _blaming(source: str, hint: str = "") -> Iterator[None]:
 
 
 def _refuse_list(schema: type[RunConfig], key: str, value: object) -> None:
-    """Hydra cannot merge one into a section, and would not say which."""
+    """Refuses a list in place of a section. Hydra cannot merge one, and would not say where."""
     if isinstance(value, list) and is_section(annotation_of(schema, key)):
         raise InputError(advice(key) or f"{key} is a section of keys, not a list")
 
 
 def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -> list[list[str]]:
-    """The overrides of each run. Keys are forced in, so that the schema, which knows the nearest key, judges them."""
+    """Returns each run's overrides. Keys are forced in, so that the schema judges them: it knows the nearest key."""
     parsed = []
     for text in overrides:
         with _blaming(repr(text), """; write KEY=VALUE, and quote a value with special characters: 'KEY="a, b"'"""):
@@ -75,7 +97,7 @@ def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -
         text = text.lstrip("+")
         return text if text.startswith(("~", *(f"{group}=" for group in _groups(schema)))) else f"++{text}"
 
-    return [[forced(text) for text in run] for run in BasicSweeper.split_arguments(parsed, None)[0]]
+    return [[forced(text) for text in run] for run in expand_sweeps(parsed)]
 
 
 def _compose(name: str, overrides: list[str], **nodes: Any) -> DictConfig:
@@ -93,10 +115,11 @@ def _compose(name: str, overrides: list[str], **nodes: Any) -> DictConfig:
 
 
 def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
-    """Its `defaults` list may name files beside it, and ours."""
+    """Reads a config file. Its `defaults` list may name files beside it, and ours."""
     text = read_text(path)
     with _blaming(str(path)):
-        if not isinstance(tree := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        tree = yaml.compose(text, yaml.SafeLoader)
+        if not isinstance(tree, yaml.MappingNode):
             raise InputError(f"{path}: expected sections of keys, such as 'policy:'")
         OmegaConf.create(text)  # so that its errors have the lines of the file
         node = OmegaConf.create(yaml.serialize(tidy(tree, schema)))
@@ -109,7 +132,7 @@ def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
 
 
 def builtin_defaults(algorithm: str) -> dict[str, Any]:
-    """Those that differ for the algorithm's built-in data."""
+    """Returns the defaults that differ for the algorithm's built-in data."""
     path = CONFIGS / "builtin" / f"{algorithm}.yaml"
     return yaml.safe_load(read_text(path)) if path.exists() else {}
 
@@ -122,52 +145,38 @@ def _in_own_folders(config: RunConfig, sweep: Path, index: int) -> RunConfig:
     return config.model_copy(update={"output_dir": output_dir, "checkpointing": saving})
 
 
+def _check_file_keys(file: Path | None, keys: Container[str], schema: type[RunConfig]) -> None:
+    if "hydra" in keys:
+        raise InputError(f"{file}: Hydra's own keys are not used; output_dir sets where a run writes")
+    for group in _groups(schema):
+        if group in keys:
+            raise InputError(f"{file}: {group} is a group; choose from it with 'defaults: [{group}: NAME, _self_]'")
+
+
 def load_configs(
-    overrides: Sequence[str], file: Path | None = None, multirun: bool = False, algorithm: str = "dpo"
+    overrides: Sequence[str], file: Path | None = None, multirun: bool = False, *, algorithm: str
 ) -> list[RunConfig]:
-    """The checked config of each run."""
-    configs, schema = [], SCHEMAS[algorithm]
+    """Returns the checked config of each run."""
+    schema = SCHEMAS[algorithm]
+    primary = _primary_config(algorithm)
     defaults = schema().model_dump(mode="json")
+    tuned = builtin_defaults(algorithm)
     with _blaming(str(file)):
         own = _read_config_file(file, schema) if file else {}
         base = OmegaConf.merge(defaults, own)
-    if "hydra" in base:
-        raise InputError(f"{file}: Hydra's own keys are not used; output_dir sets where a run writes")
-    if group := next((group for group in _groups(schema) if group in base), None):
-        raise InputError(f"{file}: {group} is a group; choose from it with 'defaults: [{group}: NAME, _self_]'")
+    _check_file_keys(file, base, schema)
+
+    configs = []
     for run in _expand(overrides, multirun, schema):
-        for key, _, value in (text.partition("=") for text in run):
-            if value not in (options := _groups(schema).get(key, [value])):
-                raise InputError(f"{key}={value}: should be one of {', '.join(options)}")
-        run += [text.replace("=", "/grpo=", 1) for text in run if text.startswith("size=") and schema is GRPOConfig]
+        run = _with_subgroups(run, schema)
         with _blaming("config"):
-            composed = _compose(algorithm, run, base=base)
+            composed = _compose(primary, run, base=base)
             names_data = any(OmegaConf.select(composed, f"data.{key}") for key in _DATA_KEYS)
-            if not names_data and (tuned := builtin_defaults(algorithm)):
-                composed = _compose(algorithm, run, base=OmegaConf.merge(defaults, tuned, own))
+            if tuned and not names_data:
+                composed = _compose(primary, run, base=OmegaConf.merge(defaults, tuned, own))
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         configs.append(validate(schema, values))
     if multirun:
         sweep = timestamped_folder("sweep")
         configs = [_in_own_folders(config, sweep, index) for index, config in enumerate(configs)]
     return configs
-
-
-_File = str | os.PathLike[str] | None
-
-
-@overload
-def load_config(algorithm: Literal["sft"], *overrides: str, file: _File = None) -> SFTConfig: ...
-@overload
-def load_config(algorithm: Literal["dpo"], *overrides: str, file: _File = None) -> DPOConfig: ...
-@overload
-def load_config(algorithm: Literal["grpo"], *overrides: str, file: _File = None) -> GRPOConfig: ...
-@overload
-def load_config(algorithm: str, *overrides: str, file: _File = None) -> RunConfig: ...
-def load_config(algorithm: str, *overrides: str, file: _File = None) -> RunConfig:
-    """The config that `nemo-rl-lite ALGORITHM --config FILE OVERRIDES` would run."""
-    if algorithm not in SCHEMAS:
-        raise InputError(f"the algorithm should be one of {', '.join(SCHEMAS)}, got {algorithm!r}")
-    if not all(isinstance(text, str) for text in overrides):
-        raise InputError('each override is an argument of its own, such as "dpo.max_num_steps=2"')
-    return load_configs(overrides, Path(file) if file else None, algorithm=algorithm)[0]

@@ -111,7 +111,9 @@ def explain(split: Split, policy: PolicyConfig, backend: str, lag_remedy: str | 
     )
     other_backend = "policy.generation.backend=" + ("transformers" if backend == "vllm" else "vllm")
     causes = [
-        _Cause("weights", split.weights, "it sampled from older weights, or from a cache that they filled", stale_remedy),
+        _Cause(
+            "weights", split.weights, "it sampled from older weights, or from a cache that they filled", stale_remedy
+        ),
         _Cause("dtype", split.dtype, rounding, " and ".join(wider)),
         _Cause("remainder", split.remainder, "the two compute the model differently", other_backend),
     ]

@@ -1,25 +1,16 @@
 """Runs or evaluates whichever algorithm a config is for. The command line and the Python API both come here."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from nemo_rl_lite.algorithms.base import Start, in_section
-from nemo_rl_lite.algorithms.dpo.algorithm import prepare_dpo
-from nemo_rl_lite.algorithms.grpo.algorithm import prepare_grpo
-from nemo_rl_lite.algorithms.job import Job
-from nemo_rl_lite.algorithms.sft.algorithm import prepare_sft
-from nemo_rl_lite.cluster.group import FIRST_LAUNCH, LOG_LEVELS, environment
+from nemo_rl_lite.algorithms.base import in_section
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.runner.loop import train
-
-_PREPARE: dict[str, Callable[[Any, bool], tuple[Job, Start]]] = {
-    "sft": prepare_sft,
-    "dpo": prepare_dpo,
-    "grpo": prepare_grpo,
-}
+from nemo_rl_lite.runner.prepare import prepare_run
+from nemo_rl_lite.runner.process_state import restoring_process_state
+from nemo_rl_lite.utils.environment import LOG_LEVELS, environment
 
 
 @dataclass(frozen=True)
@@ -38,21 +29,22 @@ class Result:
         return self.output_dir / "model"
 
 
-def _logging(config: RunConfig) -> AbstractContextManager[None]:
-    return environment(LOG_LEVELS if config.logger.verbose else {})
+@contextmanager
+def _borrowing_process(config: RunConfig) -> Iterator[None]:
+    with restoring_process_state(), environment(LOG_LEVELS if config.logger.verbose else {}):
+        yield
 
 
 def run(config: RunConfig) -> Result:
-    """Trains to the end, going on from the latest checkpoint in `output_dir` if there is one."""
-    with _logging(config):
-        job, start = _PREPARE[config.algorithm](config, False)
-        train(job, start)
-    return Result(job.folder.path, job.folder.history())
+    """Trains to the end. It resumes from the latest checkpoint in `output_dir`, if there is one."""
+    with _borrowing_process(config):
+        prepared = prepare_run(config)
+        train(prepared)
+    folder = prepared.job.folder
+    return Result(folder.path, folder.history())
 
 
 def evaluate(config: RunConfig) -> dict[str, float]:
-    """The metrics of one validation pass of `policy.model_name`. It leaves no run's folder."""
-    with _logging(config):
-        job, start = _PREPARE[config.algorithm](config, True)
-        with start(job, FIRST_LAUNCH) as algorithm:
-            return in_section("validation", algorithm.validate(0, algorithm.job.dataset.validation))
+    """Returns the metrics of one validation pass of `policy.model_name`. It leaves no run folder."""
+    with _borrowing_process(config), prepare_run(config, evaluates=True).start() as algorithm:
+        return in_section("validation", algorithm.validate(0, algorithm.job.dataset.validation))

@@ -1,22 +1,25 @@
-"""The training loop of every algorithm: it steps, validates, logs and saves, and starts again after a lost worker."""
+"""The training loop of every algorithm: it steps, validates, logs and saves, and restarts after a lost worker."""
 
 import itertools
-import math
 import time
 from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any
 
-from nemo_rl_lite.algorithms.base import Algorithm, Metrics, Start, in_section
+from nemo_rl_lite.algorithms.base import Algorithm, StepResult, in_section
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.cluster.group import Launch
+from nemo_rl_lite.cluster.model import Metrics
 from nemo_rl_lite.model.optimizer import learning_rate
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.model.sizes import measure_model
+from nemo_rl_lite.runner.prepare import PreparedRun
 from nemo_rl_lite.runner.resources import check_disk, report_plan
 from nemo_rl_lite.runner.resume import ResumePoint, confirm, find_resume_point
 from nemo_rl_lite.runner.saving import Saver
 from nemo_rl_lite.runner.signals import StopRequest, deferring_signals
 from nemo_rl_lite.tracking.model_card import write_model_card
-from nemo_rl_lite.tracking.run_folder import REPORT
+from nemo_rl_lite.tracking.run_folder import METRICS, REPORT
 from nemo_rl_lite.tracking.trackers import Log, tracking
 from nemo_rl_lite.tracking.verdict import findings, verdict
 from nemo_rl_lite.utils.errors import Interrupted, ReportedError, RunError, WorkerLost
@@ -25,45 +28,57 @@ from nemo_rl_lite.utils.terminal import progress, say
 MAX_NON_FINITE_STEPS = 3  # in a row
 
 
-def train(job: Job, start: Start) -> None:
-    started, stop, limit = time.perf_counter(), StopRequest(), job.config.cluster.max_restarts
+def train(run: PreparedRun) -> None:
+    """Trains to the end. After a lost worker it starts new ones, and resumes as a new run would."""
+    job = run.job
+    started = time.perf_counter()
+    stop = StopRequest()
     with job.claim_folders() as folders:
         for restarts in itertools.count():
-            if (beginning := find_resume_point(job)).is_finished:
+            resume_point = find_resume_point(job)
+            if resume_point.is_finished:
                 return
             if not restarts:
-                model = measure_model(job.config.policy, load_model_config(job.config.policy.model_name))
-                check_disk(job, model)
+                sizes = measure_model(job.config.policy, load_model_config(job.config.policy.model_name))
+                check_disk(job, sizes)
             try:
-                with start(job, Launch(folders, restarting=restarts > 0)) as algorithm:
+                with run.start(Launch(folders, restarting=restarts > 0)) as algorithm:
                     if not restarts:
-                        report_plan(job, model, algorithm.policy)
-                    _run(algorithm, confirm(job, beginning, algorithm.policy.checksums), stop)
+                        report_plan(job, sizes, algorithm.policy)
+                    _run(algorithm, confirm(job, resume_point, algorithm.policy.checksums), stop)
                 break
-            except WorkerLost as loss:
-                if stop.number:
-                    raise Interrupted(stop.number, f"The step could not be saved: {loss}") from None
-                if restarts == limit or not job.config.checkpointing.enabled:
-                    key = f"cluster.max_restarts={limit}" if restarts == limit else "checkpointing.enabled=false"
-                    raise WorkerLost(f"{loss}\nThe workers are not started again, as {key}") from None
-                say(f"Restart {restarts + 1} of at most {limit}, since {loss}")
-    _summarize(job, time.perf_counter() - started)
-    if stop.number:  # or a sweep would go on
+            except WorkerLost as failure:
+                _allow_restart(job, failure, restarts, stop)
+    _summarize(run, time.perf_counter() - started)
+    if stop.number:  # or a sweep would continue
         raise Interrupted(stop.number, "The run had just finished")
 
 
-def _run(algorithm: Algorithm, beginning: ResumePoint, stop: StopRequest) -> None:
-    job, record, saver = algorithm.job, beginning.record, Saver(algorithm.job, algorithm.policy, beginning)
-    if checkpoint := beginning.checkpoint:
-        algorithm.resume(checkpoint)
-    with tracking(job.config, job.folder, record, beginning.step, job.total_steps) as log:
+def _allow_restart(job: Job, failure: WorkerLost, restarts: int, stop: StopRequest) -> None:
+    """Announces a restart, or raises if there may be none."""
+    limit = job.config.cluster.max_restarts
+    if stop.number:
+        raise Interrupted(stop.number, f"The step could not be saved: {failure}") from None
+    if restarts == limit or not job.config.checkpointing.enabled:
+        key = f"cluster.max_restarts={limit}" if restarts == limit else "checkpointing.enabled=false"
+        raise WorkerLost(f"{failure}\nThe workers are not started again, as {key}") from None
+    say(f"Restart {restarts + 1} of at most {limit}, since {failure}")
+
+
+def _run(algorithm: Algorithm[Any], resume_point: ResumePoint, stop: StopRequest) -> None:
+    job = algorithm.job
+    saver = Saver(job, algorithm.policy, resume_point)
+    if resume_point.checkpoint:
+        algorithm.resume(resume_point.checkpoint)
+    with tracking(job.config, job.folder, resume_point.record, resume_point.step, job.total_steps) as log:
         job.checkpoints.tidy()
-        if not checkpoint and (metrics := _validate(algorithm, 0)):
+        metrics = {} if resume_point.checkpoint else _validate(algorithm, 0)
+        if metrics:
             log(0, metrics)
-            saver.check_metric(metrics)
+            saver.check_metric(metrics, has_updated=False)
         try:
             with deferring_signals(stop) if job.config.checkpointing.enabled else nullcontext():
-                _take_steps(algorithm, beginning, log, saver, stop)
+                _take_steps(algorithm, resume_point, log, saver, stop)
         except ReportedError:
             with suppress(ReportedError):  # a checkpoint under way is worth having, if the workers still answer
                 saver.finish(wait=True)
@@ -71,69 +86,96 @@ def _run(algorithm: Algorithm, beginning: ResumePoint, stop: StopRequest) -> Non
         with job.folder.writing_model(job.total_steps) as folder:
             algorithm.policy.export(folder)
             job.encoder.tokenizer.save_pretrained(folder)
-            write_model_card(folder, job.config.algorithm, job.dataset.fingerprint, record["settings"])
+            write_model_card(folder, job.config.algorithm, job.dataset.fingerprint, resume_point.record["settings"])
 
 
-def _take_steps(algorithm: Algorithm, beginning: ResumePoint, log: Log, saver: Saver, stop: StopRequest) -> None:
-    job, non_finite = algorithm.job, beginning.checkpoint.state["non_finite_steps"] if beginning.checkpoint else 0
-    with progress(job.total_steps, done=beginning.step) as show:
-        for step in range(beginning.step + 1, job.total_steps + 1):
-            metrics = _step(algorithm, step)
-            show(step, f"{_headline(metrics, 'train')}, {metrics['timing/train/total_step_time']:.1f} s")
-            metrics |= _validate(algorithm, step)
+def _take_steps(
+    algorithm: Algorithm[Any], resume_point: ResumePoint, log: Log, saver: Saver, stop: StopRequest
+) -> None:
+    job = algorithm.job
+    non_finite = resume_point.checkpoint.state["non_finite_steps"] if resume_point.checkpoint else 0
+    with progress(job.total_steps, done=resume_point.step) as show:
+        for step in range(resume_point.step + 1, job.total_steps + 1):
+            result = _step(algorithm, step)
+            seconds = result.metrics["timing/train/total_step_time"]
+            show(step, f"{_headline(algorithm, result.metrics, 'train')}, {seconds:.1f} s")
+            metrics = result.metrics | _validate(algorithm, step)
             log(step, metrics)  # before it is judged, so that a step that stops the run is on record
-            algorithm.check(step, metrics)
-            saver.check_metric(metrics)
-            non_finite = 0 if math.isfinite(metrics.get("train/grad_norm", 0)) else non_finite + 1
-            if non_finite:
-                say(f"Step {step} was skipped and changed nothing: its gradient is not finite")
-            if non_finite >= min(MAX_NON_FINITE_STEPS, job.total_steps):
-                raise RunError(
-                    f"{non_finite} step(s) in a row had a non-finite gradient; check the lr and the precision"
-                )
+
+            algorithm.check(step, result)
+            saver.check_metric(metrics, has_updated=bool(result.updates))
+            non_finite = _count_non_finite(job, step, result, non_finite)
+
             stopped_by = stop.number  # read once, since a signal can come between any two lines
             if stopped_by or saver.is_due(step):
                 saver.begin(step, {"metrics": metrics, "non_finite_steps": non_finite, "algorithm": algorithm.state()})
             saver.finish(wait=bool(stopped_by) or step == job.total_steps)
             if stopped_by:
                 where = f"after step {saver.saved_step}" if saver.saved_step else "at the start"
-                raise Interrupted(stopped_by, f"With output_dir={job.folder.path}, the same command goes on {where}")
+                raise Interrupted(stopped_by, f"With output_dir={job.folder.path}, the same command resumes {where}")
 
 
-def _step(algorithm: Algorithm, step: int) -> Metrics:
-    job, policy, config = algorithm.job, algorithm.policy, algorithm.job.config.policy
-    lr, rows = learning_rate(config.optimizer.kwargs.lr, config.scheduler, step, job.total_steps), job.rows(step)
+def _count_non_finite(job: Job, step: int, result: StepResult, before: int) -> int:
+    """Returns how many steps in a row have had a non-finite gradient, or raises if that is too many."""
+    if all(update.was_applied for update in result.updates):
+        return 0
+    say(f"Step {step} was skipped and changed nothing: its gradient is not finite")
+    count = before + 1
+    if count >= min(MAX_NON_FINITE_STEPS, job.total_steps):
+        raise RunError(f"{count} step(s) in a row had a non-finite gradient; check the lr and the precision")
+    return count
+
+
+def _step(algorithm: Algorithm[Any], step: int) -> StepResult:
+    """Takes a step, and adds the metrics that every algorithm has."""
+    job = algorithm.job
+    config = job.config.policy
+    lr = learning_rate(config.optimizer.kwargs.lr, config.scheduler, step, job.total_steps)
+    examples = job.examples(step)
     trace = job.folder.path / "profile" / f"step_{step}" if step == job.config.logger.profile_step else None
-    with policy.measuring(trace) as speed:
-        metrics, tokens = algorithm.step(step, rows, lr)
+    with algorithm.policy.measuring(trace) as speed:
+        result = algorithm.step(step, examples, lr)
     if trace:
         say(f"Profile: each policy worker's trace of step {step} is in {trace.parent}")
-    metrics |= speed | {"train/lr": lr, "performance/tokens_per_sec": tokens / speed["timing/train/total_step_time"]}
-    return metrics | (policy.precision_metrics if step == 1 else {})
+    metrics = result.metrics | speed
+    metrics["train/lr"] = lr
+    metrics["performance/tokens_per_sec"] = result.tokens / speed["timing/train/total_step_time"]
+    if step == 1:
+        metrics |= algorithm.policy.precision_metrics
+    return replace(result, metrics=metrics)
 
 
-def _validate(algorithm: Algorithm, step: int) -> Metrics:
-    job, period = algorithm.job, algorithm.job.config.schedule.val_period
-    due = job.config.schedule.val_at_start if step == 0 else step == job.total_steps or (period and step % period == 0)
-    if not (due and job.dataset.validation):
+def _validation_is_due(job: Job, step: int) -> bool:
+    schedule = job.config.schedule
+    if step == 0:
+        return schedule.val_at_start
+    return step == job.total_steps or (schedule.val_period > 0 and step % schedule.val_period == 0)
+
+
+def _validate(algorithm: Algorithm[Any], step: int) -> Metrics:
+    examples = algorithm.job.dataset.validation
+    if not (examples and _validation_is_due(algorithm.job, step)):
         return {}
-    metrics = in_section("validation", algorithm.validate(step, job.dataset.validation))
-    say(f"validation at step {step}: {_headline(metrics, 'validation')}")
+    metrics = in_section("validation", algorithm.validate(step, examples))
+    say(f"validation at step {step}: {_headline(algorithm, metrics, 'validation')}")
     return metrics
 
 
-def _headline(metrics: Metrics, section: str) -> str:
-    wanted = "loss", "perplexity", "reward", "accuracy", "grad_norm", "token_mult_prob_error"
-    return ", ".join(f"{name} {metrics[key]:.4f}" for name in wanted if (key := f"{section}/{name}") in metrics)
+def _headline(algorithm: Algorithm[Any], metrics: Metrics, section: str) -> str:
+    names = [name for name in algorithm.headline_metrics if f"{section}/{name}" in metrics]
+    return ", ".join(f"{name} {metrics[f'{section}/{name}']:.4f}" for name in names)
 
 
-def _summarize(job: Job, seconds: float) -> None:
-    history, folder = job.folder.history(), job.folder.path
+def _summarize(run: PreparedRun, seconds: float) -> None:
+    job, algorithm = run
+    history = job.folder.history()
     say(f"Finished {job.total_steps} steps in {seconds:.0f} s")
     for section in ("train", "validation"):
-        steps = [step for step, metrics in history.items() if _headline(metrics, section)]
+        lines = {step: _headline(algorithm, metrics, section) for step, metrics in history.items()}
+        steps = [step for step, line in lines.items() if line]
         for step in dict.fromkeys(steps[:1] + steps[-1:]):
-            say(f"  {section} at step {step}: {_headline(history[step], section)}")
-    say(f"  numerics: {verdict(findings(job.config, history))[1]}")
-    for label, name in (("metrics", "metrics.jsonl"), ("report", REPORT), ("model", "model")):
-        say(f"  {label}: {folder / name}")
+            say(f"  {section} at step {step}: {lines[step]}")
+    _, sentence = verdict(findings(job.config, history))
+    say(f"  numerics: {sentence}")
+    for label, name in (("metrics", METRICS), ("report", REPORT), ("model", "model")):
+        say(f"  {label}: {job.folder.path / name}")

@@ -1,9 +1,9 @@
 """Estimates a job's GPU memory, host memory and disk, from its config and the model's. It reads no weights or data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
+from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.generation.transformers_engine import CACHE_TOKENS
 from nemo_rl_lite.model.dtypes import DTYPES
@@ -22,7 +22,7 @@ Parts = dict[str, float]  # in bytes
 
 @dataclass(frozen=True)
 class Hardware:
-    """The policy's workers."""
+    """The training workers and their GPUs."""
 
     workers: int
     per_node: int
@@ -43,7 +43,7 @@ class Plan:
 
     @property
     def gpu_peak(self) -> float:
-        """An engine is asleep while the policy trains, or else on GPUs of its own."""
+        """The larger of the two, since an engine is asleep while the policy trains, or else on GPUs of its own."""
         return max(sum(self.training.values()), sum(self.engine.values())) if self.hardware.gpu_bytes else 0
 
     @property
@@ -56,12 +56,12 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        """On the GPUs. The config says nothing of the host's memory or the disk."""
+        """Whether it fits on the GPUs. The config says nothing of the host's memory or the disk."""
         return self.gpu_peak <= USABLE_SHARE * (self.hardware.gpu_bytes or 0) and not self.starves_engine
 
 
 def checkpoint_bytes(config: RunConfig, model: ModelSizes) -> int:
-    return config.checkpointing.enabled * _CHECKPOINT_BYTES * model.trained
+    return _CHECKPOINT_BYTES * model.trained if config.checkpointing.enabled else 0
 
 
 def export_bytes(config: RunConfig, model: ModelSizes) -> int:
@@ -69,7 +69,7 @@ def export_bytes(config: RunConfig, model: ModelSizes) -> int:
 
 
 def disk_parts(config: RunConfig, model: ModelSizes, steps: int | None) -> Parts:
-    """With no number of `steps`, a run is taken to be long. If it also keeps every checkpoint, one is counted."""
+    """Estimates the disk. Without `steps` a run is taken to be long; if it keeps every checkpoint, one is counted."""
     saving = config.checkpointing
     saves = math.ceil(steps / saving.save_period) if steps else None
     count = saves or 1
@@ -80,52 +80,69 @@ def disk_parts(config: RunConfig, model: ModelSizes, steps: int | None) -> Parts
     return {"checkpoints": count * checkpoint_bytes(config, model), "model": export_bytes(config, model)}
 
 
-def _uses_vllm(config: GRPOConfig) -> bool:
-    return config.policy.generation.backend != "transformers" and config.cluster.launcher != "local"
+@dataclass(frozen=True)
+class _EnginePlan:
+    parts: Parts = field(default_factory=dict)
+    is_starved: bool = False
+    on_first_node: int = 0
+    readers: int = 1  # processes that hold the whole model at once while they load; the first worker always does
+    is_colocated: bool = False
 
 
-def _engine(config: GRPOConfig, model: ModelSizes, gpu_bytes: int | None) -> tuple[Parts, bool]:
-    """An engine's memory, and whether that is too little."""
-    settings = config.policy.generation.vllm_cfg
-    value_bytes = DTYPES[settings.precision or config.policy.precision].compute.itemsize / settings.tensor_parallel_size
-    weights, token_bytes = value_bytes * model.weights, value_bytes * model.cached_values
-    if not _uses_vllm(config):
-        return {"weights": weights, "KV cache": CACHE_TOKENS * token_bytes}, False
-    if not gpu_bytes:
-        return {"weights": weights, "KV cache": settings.cpu_kv_cache_mib * 2**20}, False
-    cache = settings.gpu_memory_utilization * gpu_bytes - weights - _ENGINE_WORKING_BYTES
+def _plan_engine(config: RunConfig, generation: GenerationConfig, model: ModelSizes, hardware: Hardware) -> _EnginePlan:
+    settings = generation.vllm_cfg
+    dtype = DTYPES[settings.precision or config.policy.precision].compute
+    value_bytes = dtype.itemsize / settings.tensor_parallel_size
+    weights = value_bytes * model.weights
+    token_bytes = value_bytes * model.cached_values
+    is_colocated = bool(hardware.gpu_bytes) and generation.colocated.enabled
+    if hardware.gpu_bytes:
+        count = hardware.per_node if is_colocated else 0
+    else:
+        count = generation.cpu_replicas
+
+    uses_vllm = generation.backend != "transformers" and config.cluster.launcher != "local"
+    if not uses_vllm:
+        parts = {"weights": weights, "KV cache": CACHE_TOKENS * token_bytes}
+        return _EnginePlan(parts, False, count, max(1, count), is_colocated)
+    if not hardware.gpu_bytes:
+        return _EnginePlan({"weights": weights, "KV cache": settings.cpu_kv_cache_mib * 2**20}, False, count)
+    cache = settings.gpu_memory_utilization * hardware.gpu_bytes - weights - _ENGINE_WORKING_BYTES
     parts = {"weights": weights, "KV cache": max(0, cache), "temporary": _ENGINE_WORKING_BYTES}
-    return parts, cache < config.policy.max_total_sequence_length * token_bytes
+    is_starved = cache < config.policy.max_total_sequence_length * token_bytes
+    return _EnginePlan(parts, is_starved, count, 1, is_colocated)
 
 
 def make_plan(config: RunConfig, model: ModelSizes, hardware: Hardware, steps: int | None) -> Plan:
-    policy, gpu_bytes = config.policy, hardware.gpu_bytes
-    footprint = Footprint(model, policy, config.reference, hardware.workers, gpu_bytes or 0)
+    policy = config.policy
+    footprint = Footprint(model, policy, config.reference, hardware.workers, hardware.gpu_bytes or 0)
     tokens = max(policy.sequence_packing.train_mb_tokens, config.unsplit_sequences * policy.max_total_sequence_length)
-    training, offloaded = footprint.peak(tokens), footprint.offloaded
-    engine: Parts = {}
-    is_starved = False
-    readers, engines_here = 1, 0  # the first worker reads the whole model
-    if isinstance(config, GRPOConfig):
-        generation = config.policy.generation
-        engine, is_starved = _engine(config, model, gpu_bytes)
-        engines_here = hardware.per_node * generation.colocated.enabled if gpu_bytes else generation.cpu_replicas
-        readers = 1 if _uses_vllm(config) else max(1, engines_here)
-        if gpu_bytes and generation.colocated.enabled:
-            offloaded = offloaded | {"weights", "optimizer", "reference"}
+    training = footprint.peak(tokens)
+    engine = _plan_engine(config, config.generation, model, hardware) if config.generation else _EnginePlan()
 
-    throughout: Parts = {"processes": (1 + hardware.per_node + engines_here) * _PROCESS_BYTES}
+    offloaded = footprint.offloaded
+    if engine.is_colocated:
+        offloaded = offloaded | {"weights", "optimizer", "reference"}
     in_host_memory = hardware.per_node * sum(footprint.state[name] for name in offloaded)
-    if gpu_bytes:
+    throughout: Parts = {"processes": (1 + hardware.per_node + engine.on_first_node) * _PROCESS_BYTES}
+    if hardware.gpu_bytes:
         throughout["offloaded"] = _PINNED_EXCESS * in_host_memory
     else:
         throughout["workers"] = hardware.per_node * sum(training.values()) + in_host_memory
-        throughout["engines"] = engines_here * sum(engine.values())
+        throughout["engines"] = engine.on_first_node * sum(engine.parts.values())
     phases = {
-        "load": readers * 4 * model.weights,
+        "load": engine.readers * 4 * model.weights,
         "save": checkpoint_bytes(config, model) * hardware.per_node / hardware.workers,
         "export": export_bytes(config, model),
     }
-    recomputed = footprint.recomputed_layers(tokens)
-    disk = disk_parts(config, model, steps)
-    return Plan(hardware, tokens, recomputed, training, engine, is_starved, throughout, phases, disk)
+    return Plan(
+        hardware=hardware,
+        pack_tokens=tokens,
+        recomputed_layers=footprint.recomputed_layers(tokens),
+        training=training,
+        engine=engine.parts,
+        starves_engine=engine.is_starved,
+        host_throughout=throughout,
+        host_phases=phases,
+        disk=disk_parts(config, model, steps),
+    )

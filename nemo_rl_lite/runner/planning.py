@@ -5,25 +5,26 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.cluster.placement import Placement, split_placement
-from nemo_rl_lite.config.schema import DPOConfig, RunConfig
+from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
 from nemo_rl_lite.model.sizes import ModelSizes, measure_model
 from nemo_rl_lite.parallel.dims import check_sizes
 from nemo_rl_lite.runner.plan import GIB, USABLE_SHARE, Hardware, Parts, Plan, make_plan
 from nemo_rl_lite.utils.errors import InputError
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import print_result
 
 Changes = dict[str, Any]  # by dotted key
-_LAYOUT, _ENGINE = "policy.dtensor_cfg", "policy.generation.vllm_cfg"
+_LAYOUT = "policy.dtensor_cfg"
+_ENGINE = "policy.generation.vllm_cfg"
 _SHORTEST = 1024  # tokens that advice goes down to
 
 
 def _changed(config: Any, changes: Changes) -> Any:
     for key, value in changes.items():
         first, _, rest = key.partition(".")
-        config = config.model_copy(update={first: _changed(getattr(config, first), {rest: value}) if rest else value})
+        new = _changed(getattr(config, first), {rest: value}) if rest else value
+        config = config.model_copy(update={first: new})
     return config
 
 
@@ -32,20 +33,19 @@ def _halves(size: int) -> Iterator[int]:
 
 
 def _remedies(config: RunConfig) -> Iterator[Changes]:
-    """Those that cost least come first. Only the last kind changes what is trained on."""
+    """Yields ways to save memory, the cheapest first. Only the last kind changes what is trained on."""
     policy = config.policy
     if policy.precision == "float32":
         yield {"policy.precision": "bfloat16-mixed"}
     yield {f"{_LAYOUT}.activation_checkpointing": True}
     yield {f"{_LAYOUT}.recomputed_layers": None}
-    if isinstance(config, DPOConfig) and config.reference:
-        yield {"dpo.reference": "precomputed"}
-    yield from (
-        {"policy.sequence_packing.train_mb_tokens": n} for n in _halves(policy.sequence_packing.train_mb_tokens)
-    )
+    yield from config.memory_remedies
+    for tokens in _halves(policy.sequence_packing.train_mb_tokens):
+        yield {"policy.sequence_packing.train_mb_tokens": tokens}
     yield {"policy.precision": "bfloat16"}
     yield {f"{_LAYOUT}.cpu_offload": True}
-    yield from ({"policy.max_total_sequence_length": n} for n in _halves(policy.max_total_sequence_length))
+    for length in _halves(policy.max_total_sequence_length):
+        yield {"policy.max_total_sequence_length": length}
 
 
 class Planner:
@@ -54,7 +54,7 @@ class Planner:
     def __init__(self, config: RunConfig, gpu_bytes: int) -> None:
         quiet_transformers()
         self._model_config = load_model_config(config.policy.model_name)
-        limit = position_limit(self._model_config, samples=isinstance(config, GRPOConfig))
+        limit = position_limit(self._model_config, samples=config.generation is not None)
         length = min(config.policy.max_total_sequence_length, limit or config.policy.max_total_sequence_length)
         self.config: RunConfig = _changed(config, {"policy.max_total_sequence_length": length})
         self._gpu_bytes = gpu_bytes
@@ -65,11 +65,12 @@ class Planner:
 
     def plan(self, changes: Changes) -> Plan:
         config = _changed(self.config, changes)
-        cluster, on_gpus = config.cluster, config.cluster.gpus_per_node != 0
+        cluster = config.cluster
+        on_gpus = cluster.gpus_per_node != 0
         per_node = (cluster.gpus_per_node or 1) if on_gpus else cluster.cpu_workers_per_node
         placement = Placement(cluster.num_nodes, per_node, on_gpus, threads=1)
-        if isinstance(config, GRPOConfig):
-            placement, _ = split_placement(placement, config.policy.generation, config.grpo.async_grpo.enabled)
+        if config.generation:
+            placement, _ = split_placement(placement, config.generation, config.overlaps_sampling)
         check_sizes(config.policy.dtensor_cfg, self._model_config, placement.workers_per_node)
         hardware = Hardware(placement.size, placement.workers_per_node, self._gpu_bytes if on_gpus else None)
         return make_plan(config, self.sizes(config.policy.precision), hardware, config.schedule.max_num_steps)
@@ -83,7 +84,7 @@ class Planner:
     def _engine_remedies(self) -> list[Changes]:
         share = {f"{_ENGINE}.gpu_memory_utilization": 0.85}
         wider = [share | {f"{_ENGINE}.tensor_parallel_size": size} for size in (2, 4, 8)]
-        return [{}, share, *wider] if isinstance(self.config, GRPOConfig) else [{}]
+        return [{}, share, *wider] if self.config.generation else [{}]
 
     def _with_remedies(self, start: Changes) -> Changes | None:
         """Adds remedies until the job fits, and then drops those that it fits without."""
@@ -100,8 +101,9 @@ class Planner:
         return changes
 
     def advice(self) -> list[Changes]:
-        """Sets of changes, each of which makes the job fit: one on the same GPUs, and one with more."""
-        cluster, engines = self.config.cluster, self._engine_remedies()
+        """Returns sets of changes, each of which makes the job fit: one on the same GPUs, and one with more."""
+        cluster = self.config.cluster
+        engines = self._engine_remedies()
         larger = [{"cluster.gpus_per_node": count} for count in (2, 4, 8) if count > (cluster.gpus_per_node or 1)]
         per_node = larger[-1] if larger else {}
         larger += [per_node | {"cluster.num_nodes": cluster.num_nodes * times} for times in (2, 4, 8, 16)]
@@ -127,7 +129,8 @@ def _section(title: str, total: float, parts: Parts) -> list[str]:
 
 
 def _as_text(planner: Planner, plan: Plan, advice: list[Changes]) -> str:
-    config, hardware = planner.config, plan.hardware
+    config = planner.config
+    hardware = plan.hardware
     model = planner.sizes(config.policy.precision)
     where = f"GPU(s) of {gib(hardware.gpu_bytes)}" if hardware.gpu_bytes else "CPU worker(s)"
     what = f"{config.policy.model_name}, of {model.weights / 1e9:.3g}B parameters"
@@ -136,7 +139,7 @@ def _as_text(planner: Planner, plan: Plan, advice: list[Changes]) -> str:
         lines.append("cluster.gpus_per_node is not set, so one GPU a node is assumed")
     if model.trace_failure:
         lines.append(f"The activations are a guess, since the model cannot be traced: {model.trace_failure}")
-    title = f"A worker, on packs of up to {plan.pack_tokens} tokens with {plan.recomputed_layers} layer(s) recomputed"
+    title = f"A worker, on micro-batches of up to {plan.pack_tokens} tokens with {plan.recomputed_layers} layer(s) recomputed"
     lines += _section(title, sum(plan.training.values()), plan.training)
     if plan.engine:
         lines += _section("An engine, while it samples", sum(plan.engine.values()), plan.engine)
@@ -178,4 +181,4 @@ def run_plan(config: RunConfig, gpu_gib: float, as_json: bool) -> None:
     planner = Planner(config, int(gpu_gib * GIB))
     plan = planner.plan({})
     advice = [] if plan.fits else planner.advice()
-    say(_as_json(plan, advice) if as_json else _as_text(planner, plan, advice))
+    print_result(_as_json(plan, advice) if as_json else _as_text(planner, plan, advice))

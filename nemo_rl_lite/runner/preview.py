@@ -4,45 +4,50 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
-from nemo_rl_lite.algorithms.job import load_data
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.runner.prepare import LoadedData, load_data
+from nemo_rl_lite.utils.terminal import print_result
 
-ROWS = 3
-
-
-def _spans(row: Group | Prompt, is_pair: bool) -> Iterator[tuple[str, Sequence[int]]]:
-    if isinstance(row, Prompt):
-        yield "prompt", row.ids
-        return
-    yield "prompt", row.prompt
-    for index, ids in enumerate(row.continuations):
-        mask = row.masks[index] if row.masks else [True] * len(ids)
-        label = f"SCORED, {('chosen', 'rejected')[index]}" if is_pair else "SCORED"
-        if index and not is_pair:
-            yield "prompt again", row.prompt
-        for scored, run in itertools.groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
-            yield label if scored else "context", [token for _, token in run]
+EXAMPLES = 3
 
 
-def _render(row: Group | Prompt, is_pair: bool, tokenizer: PreTrainedTokenizerBase) -> str:
-    # Quoted, one span a line, so that no text in a row can pass for one of the labels.
-    lines = [
-        f"  {label:>16} {len(ids):>5}  {tokenizer.decode(ids, clean_up_tokenization_spaces=False)!r}"
-        for label, ids in _spans(row, is_pair)
-    ]
-    return "\n".join(lines + ([f"  {'answer':>16} {'':>5}  {row.answer!r}"] if isinstance(row, Prompt) else []))
+def _spans(group: Group, reply_names: list[str] | None) -> Iterator[tuple[str, Sequence[int]]]:
+    """Yields each run of tokens with its label."""
+    yield "prompt", group.prompt
+    for index, ids in enumerate(group.continuations):
+        if index and not reply_names:
+            yield "prompt again", group.prompt
+        label = f"SCORED, {reply_names[index]}" if reply_names else "SCORED"
+        mask = group.masks[index] if group.masks else [True] * len(ids)
+        for is_scored, run in itertools.groupby(zip(mask, ids, strict=True), key=lambda pair: pair[0]):
+            yield label if is_scored else "context", [token for _, token in run]
+
+
+def _line(label: str, count: int | str, text: str | None) -> str:
+    return f"  {label:>19} {count:>5}  {text!r}"  # quoted, so that no text in an example can pass for a label
+
+
+def _render(example: Group | Prompt, data: LoadedData) -> str:
+    def decoded(ids: Sequence[int]) -> str:
+        return data.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    if isinstance(example, Prompt):
+        lines = [_line("prompt", len(example.ids), decoded(example.ids)), _line("answer", "", example.answer)]
+    else:
+        spans = _spans(example, data.builder.reply_names(example))
+        lines = [_line(label, len(ids), decoded(ids)) for label, ids in spans]
+    return "\n".join(lines)
 
 
 def run_preview(config: RunConfig) -> None:
-    encoder, dataset, _ = load_data(config)
-    for split, rows in (("train", dataset.train), ("validation", dataset.validation)):
-        if rows:
-            low, middle, high, most = np.percentile(rows.column("length"), [0, 50, 95, 100], method="higher")
-            say(f"Lengths, {split}: shortest {low}, median {middle}, 95th percentile {high}, longest {most} tokens")
-    for number, row in enumerate(dataset.train[:ROWS], 1):
-        say(f"Row {number} (part, tokens, text):\n{_render(row, config.algorithm == 'dpo', encoder.tokenizer)}")
+    data = load_data(config)
+    for split, examples in (("train", data.dataset.train), ("validation", data.dataset.validation)):
+        if examples:
+            low, middle, high, most = np.percentile(examples.column("length"), [0, 50, 95, 100], method="higher")
+            lengths = f"shortest {low}, median {middle}, 95th percentile {high}, longest {most} tokens"
+            print_result(f"Lengths, {split}: {lengths}")
+    for number, example in enumerate(data.dataset.train[:EXAMPLES], 1):
+        print_result(f"Example {number} (part, tokens, text):\n{_render(example, data)}")

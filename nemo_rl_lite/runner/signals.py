@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 REPEAT_SECONDS = 1.0  # a wrapper such as make may pass on a signal that this process also got itself
 
@@ -20,18 +21,24 @@ class StopRequest:
 
 @contextmanager
 def deferring_signals(request: StopRequest) -> Iterator[None]:
-    """A second signal does what the first would have."""
+    """Records the first signal in `request`. A second one does what the first would have."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         if not request.number:
-            request.number, request.time = number, time.monotonic()
+            request.number = number
+            request.time = time.monotonic()
             os.write(2, b"\nStopping once this step is done and saved; signal again to stop at once\n")  # takes no lock
         elif time.monotonic() - request.time > REPEAT_SECONDS:
             handler = previous[number]
-            (handler if callable(handler) else signal.default_int_handler)(number, frame)
+            if not callable(handler):
+                handler = signal.default_int_handler
+            handler(number, frame)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {int(n): signal.signal(n, handle) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    previous: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(stop_signal) not in (signal.SIG_IGN, None):
+                previous[stop_signal] = signal.signal(stop_signal, handle)
     try:
         yield
     finally:

@@ -1,18 +1,18 @@
-"""One HTML page on one run or several. It holds no script, loads nothing, and escapes every value."""
+"""Writes one HTML page on one run or several. It holds no script, loads nothing, and escapes every value."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
+from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.tracking import charts
 from nemo_rl_lite.tracking.panels import SECTIONS
-from nemo_rl_lite.tracking.run_folder import RECORD, REPORT, RunFolder
+from nemo_rl_lite.tracking.run_folder import RunFolder
 from nemo_rl_lite.tracking.verdict import Finding, History, Level, findings, verdict
 from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.files import write_atomically
@@ -21,8 +21,16 @@ from nemo_rl_lite.utils.terminal import visible
 
 SAMPLES_A_STEP = 8
 _SIGNATURE = b'<meta name="generator" content="nemo-rl-lite">'
-_HEADLINE = ["train/loss", "validation/loss", "train/reward", "validation/reward", "validation/accuracy"]
-_HEADLINE += ["timing/train/total_step_time", "performance/tokens_per_sec", "performance/peak_memory_mib"]
+_HEADLINE = [
+    "train/loss",
+    "validation/loss",
+    "train/reward",
+    "validation/reward",
+    "validation/accuracy",
+    "timing/train/total_step_time",
+    "performance/tokens_per_sec",
+    "performance/peak_memory_mib",
+]
 
 
 @dataclass(frozen=True)
@@ -43,43 +51,45 @@ class _Run:
         return [(step, metrics[name]) for step, metrics in self.history.items() if name in metrics]
 
 
-def _read(folder: RunFolder, name: str) -> _Run:
-    record, config, history = folder.record(), folder.config(), folder.history()
+class ReportedRun(NamedTuple):
+    name: str
+    folder: RunFolder
+    config: RunConfig
+
+
+def _read(run: ReportedRun) -> _Run:
+    name, folder, config = run
+    history = folder.history()
     steps = [step for step in history if step]
-    samples = folder.samples(set(steps[:1] + steps[len(steps) // 2 :][:1] + steps[-1:]))
-    samples = {step: redacted(own[:SAMPLES_A_STEP]) for step, own in samples.items()}
-    is_finished = record.get("exported_step") == max(history, default=0)
+    shown_steps = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
+    samples = {step: redacted(own[:SAMPLES_A_STEP]) for step, own in folder.samples(shown_steps).items()}
+    is_finished = folder.record().get("exported_step") == max(history, default=0)
     settings = dict(leaves(redacted(config.model_dump(mode="json"))))
     return _Run(name, config.algorithm, is_finished, settings, history, samples, findings(config, history))
 
 
-def _find_runs(paths: Sequence[Path]) -> list[Path]:
-    """A folder of runs, such as a sweep's, stands for all of them."""
-    folders = []
-    for path in paths:
-        if not (records := [*path.glob(RECORD)] or [*path.glob(f"*/{RECORD}")]):
-            raise InputError(
-                f"{path} is no run's output_dir: " + (f"it has no {RECORD}" if path.is_dir() else "no such folder")
-            )
-        folders += sorted((record.parent.resolve() for record in records), key=lambda run: (len(run.name), run.name))
-    return list(dict.fromkeys(folders))
+def _curves(runs: list[_Run], panel: tuple[str, ...]) -> list[charts.Curve]:
+    """One run's curves differ in colour. With several runs, the colour is the run's and the dash the metric's."""
+    curves = []
+    for run_index, run in enumerate(runs):
+        for metric_index, name in enumerate(panel):
+            colour, dash = (run_index, metric_index) if len(runs) > 1 else (metric_index, 0)
+            curves.append(charts.Curve(f"{run.name}: {name}", colour, dash, run.series(name)))
+    return curves
 
 
 def _charts(runs: list[_Run]) -> dict[str, list[tuple[tuple[str, ...], charts.Chart]]]:
-    """One run's curves are told apart by colour. With several, the colour is the run's and the dash the metric's."""
+    """Lays out each section's charts, with the names of their metrics."""
     names = dict.fromkeys(name for run in runs for metrics in run.history.values() for name in metrics)
     placed = {name for panels in SECTIONS.values() for panel in panels for name in panel}
     others = [(name,) for name in names if name not in placed and not name.startswith("precision/")]
     sections: dict[str, list[tuple[tuple[str, ...], charts.Chart]]] = {}
     for title, panels in (SECTIONS | {"Other metrics": others}).items():
-        for panel in (tuple(name for name in panel if name in names) for panel in panels):
-            curves = [
-                charts.Curve(f"{run.name}: {name}", *((number, place) if runs[1:] else (place, 0)), run.series(name))
-                for number, run in enumerate(runs)
-                for place, name in enumerate(panel)
-            ]
-            if chart := charts.lay_out(curves):
-                sections.setdefault(title, []).append((panel, chart))
+        for panel in panels:
+            logged = tuple(name for name in panel if name in names)
+            chart = charts.lay_out(_curves(runs, logged))
+            if chart:
+                sections.setdefault(title, []).append((logged, chart))
     return sections
 
 
@@ -110,18 +120,13 @@ def _render(runs: list[_Run]) -> str:
     )
 
 
-def write_report(runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] = REPORT) -> Path:
-    """Compares the runs in these folders. `output` may replace an earlier report, but no other file."""
-    folders, path = _find_runs([Path(run).expanduser() for run in runs]), Path(output).expanduser().absolute()
-    if not folders:
-        raise InputError("a report needs a run's folder")
-    above = Path(os.path.commonpath([folder.parent for folder in folders]))
+def write_page(runs: Sequence[ReportedRun], path: Path) -> None:
+    """Writes the report. It may replace an earlier one, but no other file."""
     try:
-        page = _render([_read(RunFolder(folder), str(folder.relative_to(above))) for folder in folders])
+        page = _render([_read(run) for run in runs])
         if path.exists() and path.stat().st_size and _SIGNATURE not in path.read_bytes()[:1000]:
             raise InputError(f"{path} exists and is not one of our reports; name another output")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, page.encode())
     except OSError as error:
         raise InputError(f"no report can be written: {error.filename}: {error.strerror or summarize(error)}") from None
-    return path

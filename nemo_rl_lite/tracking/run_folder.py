@@ -1,10 +1,9 @@
-"""What a run writes into `output_dir`."""
+"""Reads and writes the files in a run's `output_dir`."""
 
 import json
 import math
 import os
 import re
-import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,16 +13,16 @@ from typing import Any
 
 import yaml
 
-from nemo_rl_lite.algorithms.registry import SCHEMAS
-from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.config.validate import validate
 from nemo_rl_lite.utils.errors import InputError, RunError, summarize
-from nemo_rl_lite.utils.files import publish_folder, remove_folder, sync, write_atomically
+from nemo_rl_lite.utils.files import atomic_folder, publish_folder, sync, write_atomically
 from nemo_rl_lite.utils.redaction import MARK, redacted
 
-RECORD, REPORT = "run.json", "report.html"
+RECORD = "run.json"
+REPORT = "report.html"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 RECENT_SAMPLES = 200
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+_LOGS = (METRICS, SAMPLES)
 _OURS = ("config.yaml", *_LOGS, "model", "adapter", "model.partial")
 
 
@@ -44,19 +43,35 @@ def config_as_yaml(settings: dict[str, Any]) -> str:
     return yaml.dump(redacted(settings), Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
 
 
+def as_json_values(metrics: dict[str, float]) -> dict[str, float | None]:
+    """Replaces NaN and infinity, which JSON lacks, with null."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _parse_entry(line: bytes) -> dict[str, Any] | None:
+    """Parses a line of a log. Returns None for one that a kill cut short, or that is not ours."""
+    try:
+        entry = json.loads(line)
+    except ValueError:
+        return None
+    is_entry = line.endswith(b"\n") and isinstance(entry, dict) and type(entry.get("step")) is int
+    return entry if is_entry else None
+
+
 def timestamped_folder(algorithm: str) -> Path:
     return Path("outputs", f"{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
 
 
 class RunFolder:
-    """Written only from `begin` on, so that a run that cannot start leaves nothing."""
+    """A run's `output_dir`. It is written only from `begin` on, so that a run that cannot start leaves nothing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.recent_samples: deque[dict[str, Any]] = deque(maxlen=RECENT_SAMPLES)
 
     def check_usable(self) -> None:
-        if not self.record() and (taken := [name for name in _OURS if os.path.lexists(self.path / name)]):
+        taken = [name for name in _OURS if os.path.lexists(self.path / name)]
+        if not self.record() and taken:
             raise InputError(
                 f"output_dir: {self.path} already holds {taken[0]}, which is never overwritten, and no {RECORD} "
                 "to resume by; name another"
@@ -66,8 +81,9 @@ class RunFolder:
             raise InputError(f"output_dir: {existing} is not a folder that can be written to")
 
     def record(self) -> dict[str, Any]:
-        """What run this is and how far it got, or nothing for a new folder."""
-        if not os.path.lexists(path := self.path / RECORD):
+        """Returns which run this is and how far it got, or nothing for a new folder."""
+        path = self.path / RECORD
+        if not os.path.lexists(path):
             return {}
         try:
             record = json.loads(path.read_bytes())
@@ -77,66 +93,51 @@ class RunFolder:
             raise InputError(f"output_dir: {path} is not the record of a run: {summarize(error)}") from None
         return record
 
-    def config(self) -> RunConfig:
-        record = self.record()
-        try:
-            return validate(SCHEMAS[record["identity"]["algorithm"]], record["settings"])
-        except (InputError, KeyError, TypeError) as error:
-            raise InputError(f"{self.path / RECORD} holds no settings that this version knows: {error}") from None
-
     def note(self, **facts: Any) -> None:
         with self._writing():
             write_atomically(self.path / RECORD, json.dumps(self.record() | facts, indent=1).encode())
 
     def begin(self, record: dict[str, Any], after_step: int) -> None:
-        """Drops what was logged after the step that the run goes on from, since it will be logged again."""
+        """Starts or resumes the run. What was logged after `after_step` is dropped, since it will be logged again."""
         self.note(**record)
         with self._writing():
             write_atomically(self.path / "config.yaml", config_as_yaml(record["settings"]).encode())
-            (self.path / _LOGS[0]).touch()
+            (self.path / METRICS).touch()
             for name in _LOGS:
                 if (self.path / name).exists():
                     kept = [end for entry, end in self._entries(name) if after_step and entry["step"] <= after_step]
                     os.truncate(self.path / name, max(kept, default=0))
             self.recent_samples.clear()
-            self.recent_samples.extend(sample for sample, _ in self._entries(_LOGS[1]))
+            self.recent_samples.extend(sample for sample, _ in self._entries(SAMPLES))
 
     def _entries(self, name: str) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each with the offset of its end. A line that a kill cut short is none."""
+        """Yields a log's entries, each with the offset of its end."""
         with suppress(FileNotFoundError), open(self.path / name, "rb") as file:
             for line in iter(file.readline, b""):
-                with suppress(ValueError):
-                    if (
-                        line.endswith(b"\n")
-                        and isinstance(entry := json.loads(line), dict)
-                        and type(entry.get("step")) is int
-                    ):
-                        yield entry, file.tell()
+                entry = _parse_entry(line)
+                if entry:
+                    yield entry, file.tell()
 
     def history(self) -> dict[int, dict[str, float]]:
-        return {
-            entry["step"]: {
-                key: value if isinstance(value, int | float) else math.nan
-                for key, value in entry.items()
-                if key != "step"
-            }
-            for entry, _ in self._entries(_LOGS[0])
-        }
+        """Returns each step's metrics, with NaN for null."""
+        history = {}
+        for entry, _ in self._entries(METRICS):
+            step = entry.pop("step")
+            history[step] = {key: value if isinstance(value, int | float) else math.nan for key, value in entry.items()}
+        return history
 
     def samples(self, steps: set[int]) -> dict[int, list[dict[str, Any]]]:
         found = defaultdict(list)
-        for sample, _ in self._entries(_LOGS[1]):
+        for sample, _ in self._entries(SAMPLES):
             if sample["step"] in steps and isinstance(sample.get("prompt"), list) and "completion" in sample:
                 found[sample["step"]].append(sample)
         return found
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        """JSON has no NaN or infinity, so those are written as null."""
-        record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._append("metrics.jsonl", step, [record])
+        self._append(METRICS, step, [as_json_values(metrics)])
 
     def log_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
-        self._append("samples.jsonl", step, samples)
+        self._append(SAMPLES, step, samples)
         self.recent_samples.extend({"step": step, **sample} for sample in samples)
 
     def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
@@ -144,7 +145,7 @@ class RunFolder:
             file.writelines(json.dumps({"step": step, **record}, allow_nan=False) + "\n" for record in records)
 
     def sync_logs(self) -> None:
-        """Before a checkpoint counts, the steps up to it must be on the disk too."""
+        """Flushes the logs to disk. A checkpoint counts only once the steps up to it are there too."""
         sync(*(self.path / name for name in _LOGS if (self.path / name).exists()))
 
     @contextmanager
@@ -154,21 +155,14 @@ class RunFolder:
         except OSError as error:
             raise RunError(
                 f"cannot write in {self.path}: {error.strerror or summarize(error)}. "
-                "Once that is mended, the same command goes on from the latest checkpoint"
+                "Once that is mended, the same command resumes from the latest checkpoint"
             ) from None
 
     @contextmanager
     def writing_model(self, step: int) -> Iterator[Path]:
         """Yields a folder that replaces model/ once it is whole. An adapter/ in it is moved up."""
-        partial = self.path / "model.partial"
-        try:
-            with self._writing():
-                remove_folder(partial)
-                partial.mkdir()
-                yield partial
-                if (partial / "adapter").exists():
-                    publish_folder(partial / "adapter", self.path / "adapter")
-                publish_folder(partial, self.path / "model")
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with self._writing(), atomic_folder(self.path / "model") as partial:
+            yield partial
+            if (partial / "adapter").exists():
+                publish_folder(partial / "adapter", self.path / "adapter")
         self.note(exported_step=step)

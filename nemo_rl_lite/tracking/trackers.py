@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.tracking.report import write_report
+from nemo_rl_lite.tracking.report import ReportedRun, write_page
 from nemo_rl_lite.tracking.run_folder import REPORT, RunFolder
 from nemo_rl_lite.tracking.tensorboard_run import tensorboard_run
 from nemo_rl_lite.tracking.wandb_run import wandb_run
@@ -15,9 +15,9 @@ from nemo_rl_lite.utils.terminal import warn
 Log = Callable[[int, dict[str, float]], None]
 
 
-def _write_report_or_warn(folder: RunFolder) -> None:
+def _write_report_or_warn(config: RunConfig, folder: RunFolder) -> None:
     try:
-        write_report([folder.path], folder.path / REPORT)
+        write_page([ReportedRun(folder.path.name, folder, config)], folder.path / REPORT)
     except InputError as error:
         warn(str(error))
 
@@ -32,7 +32,7 @@ def tracking(
     """
     folder.begin(record, after_step)
     with ExitStack() as stack:
-        stack.callback(_write_report_or_warn, folder)
+        stack.callback(_write_report_or_warn, config, folder)
         dashboards = []
         if config.logger.wandb_enabled:
             dashboards.append(stack.enter_context(wandb_run(config, folder, record, last_step)))

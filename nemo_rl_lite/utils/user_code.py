@@ -33,7 +33,7 @@ def _decorator(kind: Kind, name: str) -> Callable[[Function], Function]:
 
 
 def register_loss(name: str) -> Callable[[Function], Function]:
-    """Registers `f(batch: LossInput) -> Tensor | LossOutput`, for `dpo.loss`, `sft.loss` or `grpo.loss`."""
+    """Registers `f(batch: LossInput) -> Tensor | LossOutput`, for a key such as `dpo.loss`."""
     return _decorator("loss", name)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Number, Positive, Section
+from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, NonNegative, Number, Positive, Section
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig

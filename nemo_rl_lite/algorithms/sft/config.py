@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from nemo_rl_lite.config.schema import PolicyConfig, Precision, RunConfig, AlgorithmSettings
+from nemo_rl_lite.config.schema import AlgorithmSettings, PolicyConfig, Precision, RunConfig
 
 
 class SFTSection(AlgorithmSettings):

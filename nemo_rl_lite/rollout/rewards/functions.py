@@ -60,7 +60,9 @@ class Function:
 
     def __post_init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():  # only it receives signals
-            raise InputError(f"{self.label} needs the main thread to enforce reward_timeout_seconds; start the run there")
+            raise InputError(
+                f"{self.label} needs the main thread to enforce reward_timeout_seconds; start the run there"
+            )
 
     def call_all(self, calls: Sequence[tuple[str, tuple[Any, ...]]]) -> list[Any]:
         """Makes each call and returns the results in order, with TIMED_OUT for any that ran out of time.

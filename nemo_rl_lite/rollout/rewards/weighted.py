@@ -81,9 +81,7 @@ class WeightedRewards:
         """Raises if the math reward is in use and cannot read most of the answers."""
         problems = self._unreadable_answers(prompts)
         if len(problems) > len(prompts) / 2:
-            raise InputError(
-                f"{problems[0]}, nor in most others; {self._key} names other rewards, such as exact_match"
-            )
+            raise InputError(f"{problems[0]}, nor in most others; {self._key} names other rewards, such as exact_match")
 
     def _arguments(self, name: str, prompt: Prompt, messages: list[Message], text: str) -> tuple[Any, ...]:
         if name in self._builtin_names:

@@ -1,0 +1,108 @@
+"""Loads a run's data, and checks all that can be checked before any worker starts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nemo_rl_lite.algorithms.base import Algorithm
+from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.algorithms.registry import algorithm_class
+from nemo_rl_lite.checkpoint.store import CheckpointStore
+from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch
+from nemo_rl_lite.cluster.launch import start_cluster
+from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.data.builder import GroupBuilder
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.chat.tokenizer import load_tokenizer
+from nemo_rl_lite.data.dataset import Dataset, load_dataset
+from nemo_rl_lite.data.records import Recipe
+from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
+from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
+from nemo_rl_lite.tracking.tensorboard_run import check_tensorboard
+from nemo_rl_lite.tracking.wandb_run import check_wandb
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.terminal import say
+
+
+class LoadedData(NamedTuple):
+    builder: GroupBuilder
+    encoder: ChatEncoder
+    dataset: Dataset
+    max_length: int
+
+
+class PreparedRun(NamedTuple):
+    job: Job
+    algorithm: Algorithm[Any]
+
+    @contextmanager
+    def start(self, launch: Launch = FIRST_LAUNCH) -> Iterator[Algorithm[Any]]:
+        """Starts new workers, and yields the algorithm once they hold the run's first weights."""
+        with start_cluster(self.job.config.cluster, self.algorithm.engine_spec, launch) as cluster:
+            self.algorithm.start(self.job, cluster)
+            yield self.algorithm
+
+
+def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
+    """Tokenizes the data, or finds it in the cache. It reads no weights."""
+    quiet_transformers()
+    model_config = load_model_config(config.policy.model_name)
+    say(f"Model: {config.policy.model_name} ({model_config.model_type})")
+    max_length = config.policy.max_total_sequence_length
+    context_length = position_limit(model_config, samples=config.generation is not None)
+    if context_length and context_length < max_length:
+        say(f"Length: at most {context_length} tokens, which is the model's context length")
+        max_length = context_length
+
+    builder = algorithm_class(config.algorithm).group_builder(config)
+    encoder = ChatEncoder(load_tokenizer(config.policy), config.policy.tokenizer.chat_template_kwargs)
+    dataset = load_dataset(config.data, Recipe(builder, max_length), encoder, config.schedule.seed, evaluates)
+    vocabulary = model_config.get_text_config().vocab_size
+    if dataset.largest_id >= vocabulary:
+        raise InputError(
+            f"policy.tokenizer: gives the token id {dataset.largest_id}, but the model has only {vocabulary} tokens"
+        )
+    return LoadedData(builder, encoder, dataset, max_length)
+
+
+def _check_ranking(job: Job) -> None:
+    """Checks that every checkpoint will have the metric that ranks it."""
+    config = job.config.checkpointing
+    if not (config.enabled and config.metric_name):
+        return
+    period = job.config.schedule.val_period
+    validates_at_saves = job.dataset.validation and period and config.save_period % period == 0
+    if config.metric_name.startswith("validation/") and not validates_at_saves:
+        raise InputError(
+            f"checkpointing.metric_name: {config.metric_name} needs validation data, and a checkpointing.save_period "
+            f"({config.save_period}) that is a multiple of {job.config.algorithm}.val_period ({period})"
+        )
+    best = "highest" if config.prefers_higher else "lowest"
+    say(f"Checkpoints: the best are those with the {best} {config.metric_name}")
+
+
+def _check_training(job: Job) -> None:
+    config = job.config
+    check_wandb(config.logger)
+    check_tensorboard(config.logger)
+    _check_ranking(job)
+    if (config.schedule.max_num_steps or 0) > job.total_steps:
+        say(f"Steps: {job.total_steps}, since {config.algorithm}.max_num_epochs ends the run before max_num_steps")
+    if (config.logger.profile_step or 0) > job.total_steps:
+        raise InputError(f"logger.profile_step: the run has only {job.total_steps} steps")
+
+
+def prepare_run(config: RunConfig, evaluates: bool = False) -> PreparedRun:
+    algorithm = algorithm_class(config.algorithm).create(config)
+    folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
+    if not evaluates:
+        folder.check_usable()
+    checkpoint_dir = Path(config.checkpointing.checkpoint_dir or folder.path / "checkpoints")
+    checkpoints = CheckpointStore(checkpoint_dir.expanduser().absolute(), config.checkpointing)
+    data = load_data(config, evaluates)
+    job = Job(config, folder, checkpoints, data.encoder, data.dataset, data.max_length, evaluates)
+    if not evaluates:
+        _check_training(job)
+    algorithm.prepare(job)
+    return PreparedRun(job, algorithm)
