@@ -28,7 +28,7 @@ if __name__ == "__main__":
         job, start = prepare_grpo(config)
         with start(job, FIRST_LAUNCH) as grpo:
             sides = {"policy": grpo.sampler._workers, "engine": grpo.sampler._engines}
-            before = {name: side.call("__ray_call__", reset_peak)[0] for name, side in sides.items()}
+            before = {name: side.apply(reset_peak)[0] for name, side in sides.items()}
             grpo.sampler.refit(1)
-            rises = {name: round(side.call("__ray_call__", peak_mib)[0] - before[name]) for name, side in sides.items()}
+            rises = {name: round(side.apply(peak_mib)[0] - before[name]) for name, side in sides.items()}
             print(f"refit_bucket_mib={mib}: MiB more {rises}", flush=True)

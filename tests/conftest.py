@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from nemo_rl_lite.cluster.group import local_workers  # noqa: E402
+from nemo_rl_lite.cluster.local import local_workers  # noqa: E402
 from nemo_rl_lite.config.schema import ClusterConfig  # noqa: E402
 from tests import simulated_gpu  # noqa: E402
 from tests.support.resuming import run  # noqa: E402

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_rl_lite.batch import Group, Totals, build_pack, plan_packs
+from nemo_rl_lite.batch import Group, Totals, build_pack
+from nemo_rl_lite.packing import plan_packs
 
 TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=12)
 OPENINGS = st.sampled_from([[], [7] * 5, [7] * 9, [7] * 9 + [8] * 10, [7] * 9 + [9] * 8, [6] * 8])

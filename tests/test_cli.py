@@ -9,10 +9,10 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
+from nemo_rl_lite.algorithms.dpo.config import DPOConfig
 from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.cli.compose import load_configs
-from nemo_rl_lite.config.schema import DPOConfig
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.utils.shipped import CONFIGS
 from tests.support.runs import PRECISIONS, read_metrics, write_jsonl

@@ -93,9 +93,7 @@ def _split_gpus(
 ) -> tuple[Placement, Placement]:
     colocated = config.colocated.enabled
     if colocated and overlapped:
-        raise InputError(
-            f"asynchronous rollouts sample during training, so on GPUs they need {_COLOCATED}.enabled=false"
-        )
+        raise InputError(f"async_grpo samples during training, so on GPUs it needs {_COLOCATED}.enabled=false")
 
     asked = config.colocated.resources.gpus_per_node
     splits_nodes = not colocated and engine_nodes == whole.nodes

@@ -92,9 +92,7 @@ def load_dataset(
     if not train:
         if recipe.builder.numeric_columns:
             needed = ", ".join(recipe.builder.numeric_columns)
-            raise InputError(
-                f"data.train.data_path: name a file with the column(s) {needed}; the built-in set has none"
-            )
+            raise InputError(f"data.train.data_path: name a file; the built-in set has no column {needed}")
         say("Data: the built-in set, since no training data is named")
         builtin = recipe.builder.builtin_data()
         train = [listed("built-in", builtin.train)]

@@ -96,10 +96,8 @@ def _plan_engine(config: RunConfig, generation: GenerationConfig, model: ModelSi
     weights = value_bytes * model.weights
     token_bytes = value_bytes * model.cached_values
     is_colocated = bool(hardware.gpu_bytes) and generation.colocated.enabled
-    if hardware.gpu_bytes:
-        count = hardware.per_node if is_colocated else 0
-    else:
-        count = generation.cpu_replicas
+    on_our_gpus = hardware.per_node if is_colocated else 0
+    count = on_our_gpus if hardware.gpu_bytes else generation.cpu_replicas
 
     uses_vllm = generation.backend != "transformers" and config.cluster.launcher != "local"
     if not uses_vllm:

@@ -139,7 +139,7 @@ def _as_text(planner: Planner, plan: Plan, advice: list[Changes]) -> str:
         lines.append("cluster.gpus_per_node is not set, so one GPU a node is assumed")
     if model.trace_failure:
         lines.append(f"The activations are a guess, since the model cannot be traced: {model.trace_failure}")
-    title = f"A worker, on micro-batches of up to {plan.pack_tokens} tokens with {plan.recomputed_layers} layer(s) recomputed"
+    title = f"A worker, on up to {plan.pack_tokens} tokens at once with {plan.recomputed_layers} layer(s) recomputed"
     lines += _section(title, sum(plan.training.values()), plan.training)
     if plan.engine:
         lines += _section("An engine, while it samples", sum(plan.engine.values()), plan.engine)

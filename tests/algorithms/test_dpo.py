@@ -110,9 +110,9 @@ def test_a_non_finite_step_changes_no_state(local_group, tiny_model):
     def weights_after(*losses):
         policy = load_policy(local_group, tiny_model("llama"), "bfloat16")
         for loss_fn in losses:
-            policy.run_batch(random_pairs(3), loss_fn, backward=True)
-            assert math.isfinite(policy.step(1e-2)["grad_norm"]) == (loss_fn is DPO_LOSS)
-        return torch.cat([p.to_local().float().flatten() for p in local_group.worker.policy.parameters()])
+            policy.forward_backward(random_pairs(3), loss_fn)
+            assert math.isfinite(policy.step(1e-2).grad_norm) == (loss_fn is DPO_LOSS)
+        return torch.cat([p.to_local().float().flatten() for p in local_group.worker.models["policy"].lm.parameters()])
 
     assert torch.equal(weights_after(DPO_LOSS, poisoned, DPO_LOSS), weights_after(DPO_LOSS, DPO_LOSS))
 

@@ -13,7 +13,7 @@ from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.rollout.episodes import as_group
 from nemo_rl_lite.utils.errors import InputError, RunError
-from nemo_rl_lite.workers.refit import SourceWorker
+from nemo_rl_lite.workers.refit import RefitWorker
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
 from tests.support.sampling import take_step
@@ -242,7 +242,7 @@ def test_a_diagnosis_that_fails_only_warns(run, monkeypatch, capsys, error):
 
     sampler = "policy.generation.vllm_cfg.precision=bfloat16"
     quiet = run(sampler, "grpo.logprob_error_threshold=99", name="quiet")
-    monkeypatch.setattr(SourceWorker, "_score_in", fail)
+    monkeypatch.setattr(RefitWorker, "_score_in", fail)
     assert column(run(sampler, name="warned"), "grad_norm") == column(quiet, "grad_norm")
     assert capsys.readouterr().out.count("Its cause could not be measured") == 1
 

@@ -68,7 +68,7 @@ def test_the_rank_that_the_others_wait_for_is_named_in_time(watches, monkeypatch
         with pytest.raises(
             WorkerLost, match=r"^policy worker 1 .* hangs: it is in stuck_in_a_loop .*\n.*passed cluster"
         ):
-            workers.run(lambda worker: stuck_in_a_loop() if worker.rank else torch.distributed.barrier())
+            workers.apply(lambda worker: stuck_in_a_loop() if worker.rank else torch.distributed.barrier())
         assert time.monotonic() - started < 2 + 30
 
 
@@ -77,7 +77,7 @@ def test_out_of_memory_and_a_death_while_others_are_busy(watches):
         with pytest.raises(
             RunError, match=r"policy worker 1 .*can't allocate memory.*lower .*train_mb_tokens"
         ) as error:
-            workers.run(lambda worker: torch.empty(worker.rank << 50).shape)
+            workers.apply(lambda worker: torch.empty(worker.rank << 50).shape)
         assert not isinstance(error.value, WorkerLost)  # new workers would need as much
         waiting = workers.submit("__ray_call__", lambda worker: time.sleep(600 * worker.rank))
         time.sleep(1)  # worker 0 has answered, and nothing waits for it
@@ -91,7 +91,7 @@ def test_out_of_memory_and_a_death_while_others_are_busy(watches):
 def test_no_call_queues_behind_ranks_that_wait_for_a_failed_one():
     with cpu_workers(2) as workers:
         with pytest.raises(RunError, match="policy worker 1 failed"):
-            workers.run(lambda worker: int("a") if worker.rank else torch.distributed.barrier())
+            workers.apply(lambda worker: int("a") if worker.rank else torch.distributed.barrier())
         with pytest.raises(RunError, match="still wait for the one that failed"):
             workers.call("peak_memory_mib")
 

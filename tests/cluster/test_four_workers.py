@@ -34,15 +34,17 @@ def load_fp8(workers, tiny_model, tp_only, sizes=PAIRINGS["dp x tp"]):
 
 
 def take_steps(policy, *seeds):
-    return [policy.run_batch(random_pairs(5, seed), DPO_LOSS, backward=True) | policy.step(1e-2) for seed in seeds]
+    return [
+        policy.forward_backward(random_pairs(5, seed), DPO_LOSS).metrics | policy.step(1e-2).metrics for seed in seeds
+    ]
 
 
 def scaling(workers, table):
-    return workers.run(lambda worker: getattr(worker.fp8.scaling, table))
+    return workers.apply(lambda worker: getattr(worker.models["policy"].fp8.scaling, table))
 
 
 def weights(workers):
-    return workers.run(
+    return workers.apply(
         lambda w: torch.cat([p.detach().full_tensor().float().flatten() for p in w.policy.parameters()])
     )[0]
 
@@ -73,9 +75,9 @@ def watch_maxima(worker):
 )
 def test_all_amaxes_travel_in_one_collective_over_the_right_ranks(workers, tiny_model, pairing, tp_only, groups):
     policy = load_fp8(workers, tiny_model, tp_only, PAIRINGS[pairing])
-    workers.run(watch_maxima)
+    workers.apply(watch_maxima)
     take_steps(policy, 0)
-    seen = workers.run(lambda worker: worker.mode.__exit__(None, None, None) or worker.maxima)
+    seen = workers.apply(lambda worker: worker.mode.__exit__(None, None, None) or worker.maxima)
     assert seen == [[(group, 14 * 3)] for group in groups]
     scales = scaling(workers, "scales")
     assert [[rank for rank in range(4) if torch.equal(scales[rank], own)] for own in scales] == groups
@@ -83,7 +85,7 @@ def test_all_amaxes_travel_in_one_collective_over_the_right_ranks(workers, tiny_
 
 def test_a_replica_with_only_filler_records_no_amax(workers, tiny_model):
     policy = load_fp8(workers, tiny_model, tp_only=True)
-    policy.run_batch(random_pairs(1), sft_loss, backward=True)
+    policy.forward_backward(random_pairs(1), sft_loss)
     policy.step(0.0)
     assert [bool(history.any()) for history in scaling(workers, "history")] == [True, True, False, False]
 

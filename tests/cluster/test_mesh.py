@@ -62,14 +62,14 @@ def test_reference_equals_policy(workers, tiny_model, sizes, precision, settings
 def test_the_work_really_is_split(workers, tiny_model):
     def watch(worker):
         worker.seen = []
-        linear = worker.policy.model.model.layers[0].mlp.up_proj
+        linear = worker.models["policy"].lm.model.model.layers[0].mlp.up_proj
         linear.register_forward_hook(lambda _, __, output: worker.seen.append(tuple(output.shape[1:])))
 
     def shapes(sizes):
         policy = load_policy(workers, tiny_model("llama"), mesh=sizes, tokens=4096)
-        workers.run(watch)
+        workers.apply(watch)
         policy.logprobs(random_pairs(3))
-        return workers.run(lambda worker: worker.seen[0])
+        return workers.apply(lambda worker: worker.seen[0])
 
     (rows, width), other = shapes(TP)
     assert (rows, width) == other == (rows, 48 // 2)
@@ -80,9 +80,9 @@ def test_the_work_really_is_split(workers, tiny_model):
 def test_adapters_train_as_they_do_unsplit(workers, tiny_model, family):
     def second_gradients(sizes):
         policy = load_policy(workers, tiny_model(family), mesh=sizes, lora={"enabled": True, "dim": 3})
-        policy.run_batch(random_pairs(5), DPO_LOSS, backward=True)
+        policy.forward_backward(random_pairs(5), DPO_LOSS)
         policy.step(1e-2)
-        policy.run_batch(random_pairs(5), DPO_LOSS, backward=True)
+        policy.forward_backward(random_pairs(5), DPO_LOSS)
         return whole_gradients(workers)
 
     assert_gradients_close(second_gradients(TP), second_gradients(mesh()), tolerance=1e-3)
@@ -93,9 +93,9 @@ def test_adapters_train_as_they_do_unsplit(workers, tiny_model, family):
 def test_the_export_is_the_trained_model(workers, tiny_model, tmp_path, sizes, lora):
     folder, groups = tiny_model("biased llama"), random_pairs(5)
     policy = load_policy(workers, folder, mesh=sizes, lora=lora)
-    policy.run_batch(groups, DPO_LOSS, backward=True)
+    policy.forward_backward(groups, DPO_LOSS)
     policy.step(1e-3)
-    loss = policy.run_batch(groups, DPO_LOSS, backward=False)["loss"]
+    loss = policy.evaluate(groups, DPO_LOSS)["loss"]
     policy.export(tmp_path)
     assert loss < 0.68
     assert stock_dpo_loss(stock_model(tmp_path), stock_model(folder), groups).item() == pytest.approx(loss, abs=1e-5)
@@ -118,12 +118,12 @@ def test_a_split_that_changes_the_logprobs_is_refused(workers, tiny_model, preci
 
         tensor_parallel.all_reduce_sum = worker.right
 
-    workers.run(drop_the_sum)
+    workers.apply(drop_the_sum)
     try:
         with pytest.raises(InputError, match="cannot run as 1 data x 1 context x 2 tensor parallel: its logprobs"):
             load_policy(workers, tiny_model("llama"), precision, mesh=TP)
     finally:
-        workers.run(mend)
+        workers.apply(mend)
 
 
 def test_a_model_that_cannot_share_a_pack_has_no_context_parallelism(workers, tiny_model):
@@ -160,6 +160,6 @@ def test_only_the_first_rank_reads_the_weights(workers, tiny_model):
         worker.reads, read = [], loading.load_model
         loading.load_model = lambda name: worker.reads.append(name) or read(name)
 
-    workers.run(count_reads)
+    workers.apply(count_reads)
     load_policy(workers, tiny_model("llama"))
-    assert workers.run(lambda worker: len(worker.reads)) == [1, 0]
+    assert workers.apply(lambda worker: len(worker.reads)) == [1, 0]

@@ -29,11 +29,11 @@ def test_operators_and_collectives_have_the_dtypes_of_the_table(workers, tiny_mo
     stored, compute = TABLE[precision]
     settings = {"reference": None, "tokens": 4096, "grad_reduce_dtype": str(reduction).removeprefix("torch.")}
     policy = load_policy(workers, tiny_model(family), precision, **settings)
-    workers.run(start_watching)
-    policy.run_batch(random_pairs(5), sft_loss, backward=True)
-    held = workers.run(lambda w: {n: (p.dtype, p.grad.dtype, p.numel()) for n, p in w.policy.named_parameters()})[0]
+    workers.apply(start_watching)
+    policy.forward_backward(random_pairs(5), sft_loss)
+    held = workers.apply(lambda w: {n: (p.dtype, p.grad.dtype, p.numel()) for n, p in w.policy.named_parameters()})[0]
     policy.step(1e-3)
-    products, reduced, others = workers.run(stop_watching)[1]
+    products, reduced, others = workers.apply(stop_watching)[1]
 
     assert {name: kinds[:2] for name, kinds in held.items()} == {
         n: (float32 if is_outside(n) else stored,) * 2 for n in held
@@ -54,20 +54,24 @@ def test_operators_and_collectives_have_the_dtypes_of_the_table(workers, tiny_mo
 
 def test_the_three_precisions_give_three_curves_and_bfloat16_takes_less_memory(workers, tiny_model):
     def state_bytes(worker):
-        tensors = [p.to_local() for p in worker.policy.parameters()] + [
-            p.grad.to_local() for p in worker.policy.parameters()
+        tensors = [p.to_local() for p in worker.models["policy"].lm.parameters()] + [
+            p.grad.to_local() for p in worker.models["policy"].lm.parameters()
         ]
         return sum(
-            t.nbytes for t in (*tensors, *(t for state in worker.optimizer._state.values() for t in state.values()))
+            t.nbytes
+            for t in (
+                *tensors,
+                *(t for state in worker.models["policy"].optimizer._state.values() for t in state.values()),
+            )
         )
 
     curves, unchanged, sizes = {}, {}, {}
     for precision in PRECISIONS:
         policy, curves[precision] = load_policy(workers, tiny_model("llama"), precision, tokens=40, reference=None), []
         for step in range(8):
-            curves[precision].append(policy.run_batch(random_pairs(6), sft_loss, backward=True)["loss"])
-            sizes[precision] = workers.run(state_bytes)[0] if step else 0
-            unchanged[precision] = policy.step(2e-4)["unchanged_weight_fraction"]
+            curves[precision].append(policy.forward_backward(random_pairs(6), sft_loss).metrics["loss"])
+            sizes[precision] = workers.apply(state_bytes)[0] if step else 0
+            unchanged[precision] = policy.step(2e-4).metrics["unchanged_weight_fraction"]
     for first, second in itertools.combinations(curves.values(), 2):
         assert first[-1] != second[-1]
         assert first == pytest.approx(second, rel=5e-3)
@@ -88,8 +92,8 @@ def test_embedding_gradients_lose_nothing_to_bf16_reduction(workers, tiny_model,
         policy = load_policy(
             workers, tiny_model(family), precision, reference=None, tokens=4096, grad_reduce_dtype=reduction
         )
-        workers.run(plant or id)
-        policy.run_batch(groups, sft_loss, backward=True)
+        workers.apply(plant or id)
+        policy.forward_backward(groups, sft_loss)
         got = whole_gradients(workers)
         found = {name: ((got[name] - want).norm() / want.norm()).item() for name, want in exact.items()}
         print(
@@ -98,7 +102,7 @@ def test_embedding_gradients_lose_nothing_to_bf16_reduction(workers, tiny_model,
         return found
 
     def reduce_embeddings_in_bf16(worker):
-        worker.policy._get_fsdp_state()._fsdp_param_group._reduce_dtype = bfloat16
+        worker.models["policy"].lm._get_fsdp_state()._fsdp_param_group._reduce_dtype = bfloat16
 
     for precision in ("bfloat16-mixed", "float32"):
         assert errors(precision, "bfloat16") == (found := errors(precision, "float32"))

@@ -18,10 +18,10 @@ from tests.support.tiny import random_pairs
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, compiled):
-    workers.run(lambda _: torch._dynamo.utils.counters.clear())
+    workers.apply(lambda _: torch._dynamo.utils.counters.clear())
     policy = load_policy(workers, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
     assert_exact_first_step(policy)
-    assert workers.run(lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0) == [compiled] * 2
+    assert workers.apply(lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0) == [compiled] * 2
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,9 @@ def test_every_split_gives_the_stock_gradients(workers, tiny_model, family, pair
 
 def test_adapters_are_gathered_and_merged(workers, tiny_model, tmp_path):
     groups, policy = random_pairs(5), load_policy(workers, tiny_model("gpt2"), lora={"enabled": True, "dim": 3})
-    policy.run_batch(groups, DPO_LOSS, backward=True)
+    policy.forward_backward(groups, DPO_LOSS)
     policy.step(1e-3)
-    loss = policy.run_batch(groups, DPO_LOSS, backward=False)["loss"]
+    loss = policy.evaluate(groups, DPO_LOSS)["loss"]
     policy.export(tmp_path)
     assert (
         0.69
@@ -60,12 +60,12 @@ def test_adapters_are_gathered_and_merged(workers, tiny_model, tmp_path):
 
 def test_weights_are_sharded_and_the_export_is_the_trained_model(workers, tiny_model, tmp_path):
     groups, policy = random_pairs(5), load_policy(workers, tiny_model("llama"))
-    held = workers.run(lambda w: sum(p.to_local().numel() for p in w.policy.parameters()))
+    held = workers.apply(lambda w: sum(p.to_local().numel() for p in w.policy.parameters()))
     reference = stock_model(tiny_model("llama"))
     assert held == [reference.num_parameters() // 2] * 2
-    policy.run_batch(groups, DPO_LOSS, backward=True)
+    policy.forward_backward(groups, DPO_LOSS)
     policy.step(1e-2)
-    loss = policy.run_batch(groups, DPO_LOSS, backward=False)["loss"]
+    loss = policy.evaluate(groups, DPO_LOSS)["loss"]
     policy.export(tmp_path)
     assert loss < 0.6
     assert stock_dpo_loss(stock_model(tmp_path), reference, groups).item() == pytest.approx(loss, abs=1e-5)
@@ -84,7 +84,7 @@ def test_logprobs_computed_ahead_are_those_of_the_step(workers, tiny_model, prec
     groups, policy = random_pairs(7), load_policy(workers, tiny_model("llama"), precision, tokens=60, reference=None)
     for n, logprobs in enumerate(policy.logprobs(groups)):
         groups[n] = replace(groups[n], values={"reference_logprobs": [logprobs.tolist(), []]})
-    assert policy.run_batch(groups, DPO_LOSS, backward=True)["ref_logprob_max_abs_diff"] == 0
+    assert policy.forward_backward(groups, DPO_LOSS).metrics["ref_logprob_max_abs_diff"] == 0
 
 
 def test_a_workers_input_error_arrives_as_itself(workers, tiny_model):
@@ -96,12 +96,12 @@ def test_any_other_error_names_the_worker_and_keeps_its_traceback(workers):
     with pytest.raises(
         RunError, match=r"(?s)^policy worker 1 failed:.*test_two_workers.py.*ValueError: invalid literal"
     ):
-        workers.run(lambda worker: worker.rank and int("a"))
+        workers.apply(lambda worker: worker.rank and int("a"))
 
 
 def test_a_dead_worker_is_named(workers, tiny_model):
     """Last, since it ends the group."""
     policy = load_policy(workers, tiny_model("llama"))
-    os.kill(workers.run(lambda _: os.getpid())[1], signal.SIGKILL)
+    os.kill(workers.apply(lambda _: os.getpid())[1], signal.SIGKILL)
     with pytest.raises(RunError, match=r"policy worker 1 \(pid \d+ on .*\) died: its process ended"):
-        policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)
+        policy.forward_backward(random_pairs(4), DPO_LOSS)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.cluster.local import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from tests.support.timing import is_real_gpu
 

@@ -33,9 +33,9 @@ def test_reference_equals_policy(group, tiny_model, precision, checkpointing, co
 def test_families_are_exact_and_give_the_stock_gradients(group, tiny_model, family):
     assert_exact_first_step(load_policy(group, tiny_model(family), "bfloat16-mixed"))
     policy, pairs = load_policy(group, tiny_model(family)), random_pairs(6)
-    model = drift(group.worker.policy.model)
+    model = drift(group.worker.models["policy"].lm.model)
     loss, gradients = stock_loss_and_gradients(tiny_model(family), pairs)
-    assert policy.run_batch(pairs, DPO_LOSS, backward=True)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert policy.forward_backward(pairs, DPO_LOSS).metrics["loss"] == pytest.approx(loss, abs=1e-5)
     assert_gradients_close({name: p.grad.full_tensor().cpu() for name, p in model.named_parameters()}, gradients)
 
 

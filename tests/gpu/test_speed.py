@@ -48,13 +48,13 @@ def test_rms_norm_beside_a_copy_and_torchs(device, report, hidden, dtype):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_host_does_not_wait_until_a_batchs_metrics_are_read(group, tiny_model, monkeypatch, precision):
     policy, as_floats = load_policy(group, tiny_model("wide llama"), precision), worker._as_floats
-    policy.run_batch(random_pairs(8), DPO_LOSS, backward=True)
+    policy.forward_backward(random_pairs(8), DPO_LOSS)
     monkeypatch.setattr(worker, "_as_floats", lambda metrics: torch.cuda.set_sync_debug_mode(0) or as_floats(metrics))
     torch.cuda.set_sync_debug_mode("error")
     try:
         with pytest.raises(RuntimeError, match="synchroniz"):
             torch.ones(1, device="cuda").item()
-        assert policy.run_batch(random_pairs(8, seed=1), DPO_LOSS, backward=True)["loss"] > 0
+        assert policy.forward_backward(random_pairs(8, seed=1), DPO_LOSS).metrics["loss"] > 0
     finally:
         torch.cuda.set_sync_debug_mode(0)
 
@@ -121,7 +121,7 @@ def test_a_dpo_step_beside_a_padded_loop(device, group, report, tmp_path):
         policy = load_policy(group, str(tmp_path), "bfloat16-mixed", tokens=256 * scale, compile=compiled)
 
         def step(pairs, policy=policy):
-            return (policy.run_batch(pairs, DPO_LOSS, backward=True) | policy.step(LR))["sft_loss"]
+            return (policy.forward_backward(pairs, DPO_LOSS).metrics | policy.step(LR).metrics)["sft_loss"]
 
         loss, seconds = timed(step)
         assert loss == pytest.approx(expected, rel=5e-3)

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
+from nemo_rl_lite.algorithms.dpo.config import DPOSection
 from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
-from nemo_rl_lite.config.schema import DPOSection
 from nemo_rl_lite.loss import LossInput
 from nemo_rl_lite.ops.logprobs import TokenLogprobs
 

@@ -10,9 +10,9 @@ import trl
 from trl.experimental.cpo import CPOTrainer
 from trl.experimental.orpo import ORPOTrainer
 
+from nemo_rl_lite.algorithms.dpo.config import DPOSection
 from nemo_rl_lite.algorithms.dpo.loss import VARIANTS, dpo_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
-from nemo_rl_lite.config.schema import DPOSection
 from nemo_rl_lite.loss import LossInput
 from nemo_rl_lite.ops.logprobs import TokenLogprobs
 from tests.support.oracle import assert_gradients_close, drift, stock_logprobs, stock_model
@@ -27,8 +27,8 @@ def assert_matches(local_group, tiny_model):
     def check(settings, their_loss):
         config = DPOSection(reference_policy_kl_penalty=BETA, **settings)
         policy = load_policy(local_group, tiny_model("llama"), reference="resident" if config.needs_reference else None)
-        ours = drift(local_group.worker.policy.model)
-        loss = policy.run_batch(GROUPS, functools.partial(dpo_loss, config), backward=True)["loss"]
+        ours = drift(local_group.worker.models["policy"].lm.model)
+        loss = policy.forward_backward(GROUPS, functools.partial(dpo_loss, config)).metrics["loss"]
         model = drift(stock_model(tiny_model("llama")))
         (expected := their_loss(model, stock_model(tiny_model("llama")))).backward()
         assert loss == pytest.approx(expected.item(), rel=2e-5)

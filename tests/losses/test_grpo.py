@@ -75,7 +75,7 @@ def second_update(group, folder, sequences, settings):
         functools.partial(grpo_loss, LossConfig(**BASE, **settings)),
     )
     for again in (False, True):
-        model = drift(group.worker.policy.model)
+        model = drift(group.worker.models["policy"].lm.model)
         metrics = policy.run_batch(groups, loss_fn, backward=again, sampling=Sampling(TEMPERATURE), again=again)
     assert 0 < metrics["clip_fraction"] < 0.9
     return metrics, {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.cluster.local import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.model.pretrained import quiet_transformers
 from nemo_rl_lite.utils.errors import InputError, summarize
@@ -74,10 +74,10 @@ def check(workers, model_type, folder, options):
             policy = load_policy(workers, folder, mesh=sizes)
     except InputError as error:
         return "refused", str(error)
-    first = policy.run_batch(groups, DPO_LOSS, backward=True)
+    first = policy.forward_backward(groups, DPO_LOSS).metrics
     assert first["ref_logprob_max_abs_diff"] == 0, "not exact"
-    workers.run(lambda w: [w.optimizer.zero_grad(), *(p.detach().mul_(1.05) is None for p in w.policy.parameters())])
-    assert abs(policy.run_batch(groups, DPO_LOSS, backward=True)["loss"] - loss) < 1e-5, "another loss"
+    workers.apply(lambda w: [w.optimizer.zero_grad(), *(p.detach().mul_(1.05) is None for p in w.policy.parameters())])
+    assert abs(policy.forward_backward(groups, DPO_LOSS).metrics["loss"] - loss) < 1e-5, "another loss"
     assert_gradients_close(
         whole_gradients(workers),
         {name: gradient for name, gradient in gradients.items() if gradient is not None},
@@ -86,7 +86,7 @@ def check(workers, model_type, folder, options):
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             policy = load_policy(workers, folder, "bfloat16", mesh=sizes, fp8_cfg={"enabled": options.fp8})
-            rounded = policy.run_batch(groups, DPO_LOSS, backward=True)
+            rounded = policy.forward_backward(groups, DPO_LOSS).metrics
     except InputError as error:
         return "fp32 only", str(error)
     assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"

@@ -26,7 +26,7 @@ from tests.support.tiny import FAMILIES, random_pairs
 def test_one_worker(local_group, tiny_model, precision, checkpointing, compiled):
     counters.clear()
     policy = load_policy(local_group, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
-    assert local_group.worker.policy.model.config.attention_dropout == 0.5
+    assert local_group.worker.models["policy"].lm.model.config.attention_dropout == 0.5
     assert_exact_first_step(policy)
     assert (counters["stats"]["unique_graphs"] > 0) == compiled
     assert not any("recompile" in reason.lower() for reason in counters["unimplemented"])
@@ -64,7 +64,7 @@ def test_the_widened_and_the_native_bf16_paths_are_each_exact_and_agree(local_gr
             monkeypatch.setattr(module, "emulates_bf16", lambda device, dtype, widen=widen: widen)
         policy = load_policy(local_group, tiny_model(family), "bfloat16-mixed")
         with Products() as products:
-            losses[widen] = policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)["sft_loss"]
+            losses[widen] = policy.forward_backward(random_pairs(4), DPO_LOSS).metrics["sft_loss"]
         assert (torch.bfloat16 in products.dtypes) != widen
         assert_exact_first_step(policy)
     assert losses[True] == pytest.approx(losses[False], rel=2e-3)
@@ -73,9 +73,9 @@ def test_the_widened_and_the_native_bf16_paths_are_each_exact_and_agree(local_gr
 def test_checkpointing_recomputes_and_changes_no_bit(local_group, tiny_model):
     def gradients_and_forwards(checkpointing):
         policy = load_policy(local_group, tiny_model("gemma3"), tokens=4096, checkpointing=checkpointing)
-        model, calls = local_group.worker.policy.model, []
+        model, calls = local_group.worker.models["policy"].lm.model, []
         model.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
-        policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)
+        policy.forward_backward(random_pairs(4), DPO_LOSS)
         return torch.cat([p.grad.to_local().flatten() for p in model.parameters()]), len(calls)
 
     (plain, once), (checkpointed, twice) = gradients_and_forwards(False), gradients_and_forwards(True)

@@ -22,7 +22,7 @@ FP8 = {"enabled": True}
 def load(local_group, tiny_model):
     def load(family="llama", precision="bfloat16-mixed", fp8=(), **settings):
         policy = load_policy(local_group, tiny_model(family), precision, fp8_cfg=FP8 | dict(fp8), **settings)
-        return policy, local_group.worker.fp8.scaling
+        return policy, local_group.worker.models["policy"].fp8.scaling
 
     return load
 
@@ -46,7 +46,7 @@ def test_the_layers_products_are_fp8_and_the_heads_are_not(load, local_group, ca
     policy, _ = load(family, reference=None, tokens=4096)
     assert f"FP8: {linears} linears and {norms} fused norms" in capsys.readouterr().out
     start_watching(local_group.worker)
-    policy.run_batch(random_pairs(3), sft_loss, backward=True)
+    policy.forward_backward(random_pairs(3), sft_loss)
     (watch := local_group.worker.watch).__exit__(None, None, None)
     e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
     assert watch.scaled_products == {(e4m3, e4m3): linears, (e5m2, e4m3): 2 * linears}
@@ -58,9 +58,9 @@ def test_the_layers_products_are_fp8_and_the_heads_are_not(load, local_group, ca
 def test_fusing_the_norms_changes_no_bit(load, local_group):
     def gradients(fused):
         policy, _ = load()
-        fused or local_group.worker.fp8.fed_rows.clear()
-        policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)
-        return torch.cat([p.grad.to_local().flatten() for p in local_group.worker.policy.parameters()])
+        fused or local_group.worker.models["policy"].fp8.fed_rows.clear()
+        policy.forward_backward(random_pairs(4), DPO_LOSS)
+        return torch.cat([p.grad.to_local().flatten() for p in local_group.worker.models["policy"].lm.parameters()])
 
     assert torch.equal(gradients(True), gradients(False))
 
@@ -68,8 +68,8 @@ def test_fusing_the_norms_changes_no_bit(load, local_group):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_gradient_points_where_the_stock_one_does(load, local_group, tiny_model, family):
     (policy, _), groups = load(family, "float32"), random_pairs(12)
-    model = drift(local_group.worker.policy.model)
-    policy.run_batch(groups, DPO_LOSS, backward=True)
+    model = drift(local_group.worker.models["policy"].lm.model)
+    policy.forward_backward(groups, DPO_LOSS)
     _, stock = stock_loss_and_gradients(tiny_model(family), groups)
     got, want = (
         torch.cat([g.flatten() for g in side])
@@ -82,15 +82,17 @@ def test_the_gradient_points_where_the_stock_one_does(load, local_group, tiny_mo
 def test_scales_change_only_after_an_update_and_the_reference_keeps_the_first(load, local_group):
     (policy, scaling), groups = load(fp8={"amax_history_len": 2}), random_pairs(5)
     first = scaling.scales.clone()
-    policy.run_batch(groups, DPO_LOSS, backward=False)
+    policy.evaluate(groups, DPO_LOSS)
     assert not scaling._amax.any()
     reference, histories = torch.cat(local_group.worker._reference_logprobs), []
     for _ in range(3):
         before = scaling.scales.clone()
-        policy.run_batch(groups, DPO_LOSS, backward=True)
+        policy.forward_backward(groups, DPO_LOSS)
         assert torch.equal(scaling.scales, before)
         assert torch.equal(torch.cat(local_group.worker._reference_logprobs), reference)
-        weights = [local_group.worker.policy.model.get_submodule(name).weight.to_local() for name in scaling.names]
+        weights = [
+            local_group.worker.models["policy"].lm.model.get_submodule(name).weight.to_local() for name in scaling.names
+        ]
         weights = torch.stack([weight.bfloat16().abs().max().float() for weight in weights])
         policy.step(0.1)
         assert torch.equal(scaling.history[0, :, 1], weights)
@@ -102,7 +104,7 @@ def test_scales_change_only_after_an_update_and_the_reference_keeps_the_first(lo
 def test_a_recomputed_forward_records_nothing_more(load):
     def recorded(checkpointing):
         policy, scaling = load(checkpointing=checkpointing)
-        policy.run_batch(random_pairs(4), DPO_LOSS, backward=True)
+        policy.forward_backward(random_pairs(4), DPO_LOSS)
         return scaling._amax.tolist(), scaling.take_counts()
 
     assert recorded(True) == recorded(False)
@@ -110,21 +112,23 @@ def test_a_recomputed_forward_records_nothing_more(load):
 
 def test_a_non_finite_step_leaves_the_history_alone(load):
     policy, scaling = load()
-    policy.run_batch(random_pairs(3), poisoned, backward=True)
-    assert not math.isfinite(policy.step(1e-2)["grad_norm"])
+    policy.forward_backward(random_pairs(3), poisoned)
+    assert not math.isfinite(policy.step(1e-2).grad_norm)
     assert not scaling.history.any()
     assert not scaling._amax.any()
 
 
 def test_saturation_and_underflow_are_logged_and_pass(load, local_group):
     (policy, _), logged = load(reference=None), []
-    mlp = local_group.worker.policy.model.model.layers[0].mlp
+    mlp = local_group.worker.models["policy"].lm.model.model.layers[0].mlp
     mlp.up_proj.weight.detach().mul_(1e4)
     mlp.down_proj.weight.detach().mul_(1e-7)
     for _ in range(3):
-        policy.run_batch(random_pairs(4), sft_loss, backward=True)
-        logged.append(policy.step(0.0))
-    share = 32 * 48 / sum(p.numel() for n, p in local_group.worker.policy.named_parameters() if "proj" in n)
+        policy.forward_backward(random_pairs(4), sft_loss)
+        logged.append(policy.step(0.0).metrics)
+    share = (
+        32 * 48 / sum(p.numel() for n, p in local_group.worker.models["policy"].lm.named_parameters() if "proj" in n)
+    )
     assert logged[0]["fp8_saturation/weight"] == pytest.approx(share, rel=0.01)
     assert logged[0]["fp8_underflow/weight"] == pytest.approx(share, rel=0.01)
     assert logged[1]["fp8_saturation/input"] > logged[2]["fp8_saturation/input"] == 0
@@ -137,9 +141,11 @@ def test_saturation_and_underflow_are_logged_and_pass(load, local_group):
 def test_extreme_weights_and_ragged_packs_stay_finite(load, local_group, family, factor):
     policy, scaling = load(family, reference=None, tokens=1)
     for name in scaling.names[-2:]:  # in the MLP, since huge queries overflow attention in any dtype
-        local_group.worker.policy.model.get_submodule(name).weight.detach().mul_(factor)
+        local_group.worker.models["policy"].lm.model.get_submodule(name).weight.detach().mul_(factor)
     for _ in range(3):
-        metrics = policy.run_batch([Group([5], [[6]]), *random_pairs(3)], sft_loss, backward=True) | policy.step(0.0)
+        metrics = (
+            policy.forward_backward([Group([5], [[6]]), *random_pairs(3)], sft_loss).metrics | policy.step(0.0).metrics
+        )
         assert all(map(math.isfinite, metrics.values()))
         assert (scaling.scales.isfinite() & (scaling.scales > 0)).all()
 

@@ -8,7 +8,7 @@ import pytest
 
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.cluster.local import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from tests.support.runs import load_policy
 
@@ -25,7 +25,7 @@ def memory_mib(folder):
     with local_workers(ClusterConfig(launcher="local", gpus_per_node=0)) as workers:
         policy = load_policy(workers, folder, tokens=TOKENS, reference=None, max_total_sequence_length=TOKENS)
         before = resident_mib("VmRSS")
-        policy.run_batch([Group([5], [[3 + n % 300 for n in range(TOKENS - 1)]])], sft_loss, backward=True)
+        policy.forward_backward([Group([5], [[3 + n % 300 for n in range(TOKENS - 1)]])], sft_loss)
         return resident_mib("VmHWM"), resident_mib("VmHWM") - before
 
 

@@ -39,10 +39,10 @@ def test_it_is_exact_when_compiled(local_group, tiny_model):
 def test_the_adapter_and_the_merged_model_are_what_was_trained(local_group, tiny_model, tmp_path, family):
     groups, policy = random_pairs(5), load_policy(local_group, tiny_model(family), lora=LORA)
     for _ in range(2):
-        policy.run_batch(groups, DPO_LOSS, backward=True)
+        policy.forward_backward(groups, DPO_LOSS)
         policy.step(3e-3)
     policy.export(tmp_path)
-    ours = policy.run_batch(groups, DPO_LOSS, backward=True)["loss"]
+    ours = policy.forward_backward(groups, DPO_LOSS).metrics["loss"]
 
     adapted = peft.PeftModel.from_pretrained(
         stock_model(tiny_model(family)), tmp_path / "adapter", is_trainable=True
@@ -50,7 +50,11 @@ def test_the_adapter_and_the_merged_model_are_what_was_trained(local_group, tiny
     loss = stock_dpo_loss(adapted, stock_model(tiny_model(family)), groups)
     loss.backward()
     assert 0.65 > ours == pytest.approx(loss.item(), abs=1e-5)
-    got = {n: p.grad.full_tensor() for n, p in local_group.worker.policy.model.named_parameters() if p.grad is not None}
+    got = {
+        n: p.grad.full_tensor()
+        for n, p in local_group.worker.models["policy"].lm.model.named_parameters()
+        if p.grad is not None
+    }
     assert_gradients_close(got, {n: p.grad for n, p in adapted.base_model.model.named_parameters() if p.requires_grad})
     torch.testing.assert_close(stock_model(tmp_path).state_dict(), adapted.merge_and_unload().state_dict())
 

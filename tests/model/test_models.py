@@ -26,8 +26,8 @@ SUPPORTED = [family for family in FAMILIES if family != "bert"]
 @pytest.mark.parametrize("family", SUPPORTED)
 def test_loss_and_gradients_are_the_stock_models(local_group, tiny_model, capsys, family):
     groups, policy = random_pairs(6), load_policy(local_group, tiny_model(family))
-    model = drift(local_group.worker.policy.model)
-    loss = policy.run_batch(groups, DPO_LOSS, backward=True)["loss"]
+    model = drift(local_group.worker.models["policy"].lm.model)
+    loss = policy.forward_backward(groups, DPO_LOSS).metrics["loss"]
     expected_loss, expected = stock_loss_and_gradients(tiny_model(family), groups)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
     assert_gradients_close({name: p.grad.full_tensor() for name, p in model.named_parameters()}, expected)
@@ -56,7 +56,7 @@ def test_another_failure_in_bf16_is_not_blamed_on_the_precision(local_group, tin
     policy = load_policy(local_group, tiny_model("llama"), "bfloat16")
     monkeypatch.setattr(LlamaModel, "forward", failing)
     with pytest.raises(RuntimeError, match=r"^out of memory$"):
-        policy.run_batch(random_pairs(2), DPO_LOSS, backward=True)
+        policy.forward_backward(random_pairs(2), DPO_LOSS)
 
 
 def test_an_unknown_change_to_the_logits_is_refused_by_name(tiny_model, monkeypatch):

@@ -91,7 +91,7 @@ def test_bfloat16_learns_at_a_rate_where_plain_bf16_adamw_stalls(local_group, ti
             monkeypatch.setattr(adamw, "split", lambda exact, weight, remainder: weight.copy_(exact))
         policy, losses = load_policy(local_group, tiny_model("llama"), name.split()[0], tokens=4096, reference=None), []
         for _ in range(steps):
-            losses.append(policy.run_batch(groups, sft_loss, backward=True)["loss"])
+            losses.append(policy.forward_backward(groups, sft_loss).metrics["loss"])
             policy.step(lr)
         falls[name] = losses[0] - losses[-1]
 

@@ -44,8 +44,8 @@ def test_with_or_without_our_kernels_shared_openings_give_the_stock_gradients(
         load_policy(local_group, tiny_model("llama")),
         stock_loss_and_gradients(tiny_model("llama"), pairs),
     )
-    model = drift(local_group.worker.policy.model)
-    assert policy.run_batch(pairs, DPO_LOSS, backward=True)["loss"] == pytest.approx(loss, abs=1e-5)
+    model = drift(local_group.worker.models["policy"].lm.model)
+    assert policy.forward_backward(pairs, DPO_LOSS).metrics["loss"] == pytest.approx(loss, abs=1e-5)
     assert_gradients_close({name: p.grad.full_tensor() for name, p in model.named_parameters()}, gradients)
 
 
@@ -72,7 +72,7 @@ def test_only_a_true_swiglu_is_fused(kind, activation, fused):
 def test_the_operations_counted_are_those_that_torch_counts_for_the_stock_model(local_group, tiny_model):
     policy, ids = load_policy(local_group, tiny_model("llama"), reference=None), list(range(3, 24))
     with policy.measuring(None) as metrics:
-        policy.run_batch([Group(ids[:1], [ids[1:]])], sft_loss, backward=True)
+        policy.forward_backward([Group(ids[:1], [ids[1:]])], sft_loss)
     with FlopCounterMode(display=False) as counter:
         stock_model(tiny_model("llama"))(torch.tensor([ids[:-1]])).logits.sum().backward()
     counts = counter.get_flop_counts()["Global"]

@@ -26,7 +26,7 @@ from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.runner.planning import Planner
 from nemo_rl_lite.workers import trainer as worker
-from nemo_rl_lite.workers.refit import SourceWorker
+from nemo_rl_lite.workers.refit import RefitWorker
 from tests.simulated_gpu import IS_DRY, cost, runtime
 from tests.simulated_gpu.ledger import LEDGER
 from tests.simulated_gpu.models import save_config
@@ -122,7 +122,7 @@ def _take_step(config, workload):
         generation = config.policy.generation
         sampling = Sampling(generation.temperature, generation.top_p, generation.top_k)
 
-    rank, phases = SourceWorker(), Phases()
+    rank, phases = RefitWorker(), Phases()
     rank.connect(0, plan.hardware.workers, "", "cuda")
     rank.load(config.policy, config.reference, 0)
     if config.policy.fp8_cfg.enabled:

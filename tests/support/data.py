@@ -1,9 +1,13 @@
 """Short ways to write rows and to read them through our own reader."""
 
+from nemo_rl_lite.algorithms.dpo.data import PairBuilder
+from nemo_rl_lite.algorithms.kto.data import LabelledBuilder
+from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.dataset import load_dataset
 from nemo_rl_lite.data.records import Recipe
+from nemo_rl_lite.rollout.prompts import PromptBuilder
 from tests.support.tiny import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -19,9 +23,13 @@ def assistant(content):
 
 def load(path, max_length=200, algorithm="dpo", tokenizer=TOKENIZER, last_turn_only=False, **settings):
     config = DataConfig(**{"train": {"data_path": path and (path if isinstance(path, list) else str(path))}} | settings)
-    return load_dataset(
-        config, Recipe(algorithm, max_length, last_turn_only=last_turn_only), ChatEncoder(tokenizer, {}), seed=0
-    )
+    builders = {
+        "dpo": PairBuilder(),
+        "sft": ConversationBuilder(last_turn_only),
+        "kto": LabelledBuilder(),
+        "grpo": PromptBuilder("grpo", needs_answers=False),
+    }
+    return load_dataset(config, Recipe(builders[algorithm], max_length), ChatEncoder(tokenizer, {}), seed=0)
 
 
 def texts(group, tokenizer=TOKENIZER):

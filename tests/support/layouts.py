@@ -15,7 +15,7 @@ from tests.support.tiny import random_pairs
 @contextmanager
 def cpu_workers(count):
     with start_workers(ClusterConfig(gpus_per_node=0, cpu_workers_per_node=count)) as group:
-        group.run = lambda function: group.call("__ray_call__", function)
+        group.run = lambda function: group.apply(function)
         yield group
 
 
@@ -24,21 +24,21 @@ def mesh(tp=1, cp=1):
 
 
 def whole_gradients(workers):
-    return workers.run(
+    return workers.apply(
         lambda w: {n: p.grad.full_tensor() for n, p in w.policy.model.named_parameters() if p.grad is not None}
     )[0]
 
 
 def assert_stock_loss_and_gradients(workers, folder, pairs=7, dtype=torch.float32, **settings):
     groups, policy = random_pairs(pairs), load_policy(workers, folder, **settings)
-    workers.run(lambda w: [p.detach().mul_(1.05) is None for p in w.policy.parameters()])
-    metrics = policy.run_batch(groups, DPO_LOSS, backward=True)
+    workers.apply(lambda w: [p.detach().mul_(1.05) is None for p in w.policy.parameters()])
+    metrics = policy.forward_backward(groups, DPO_LOSS).metrics
     loss, want = stock_loss_and_gradients(folder, groups, dtype)
     assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
     assert metrics["num_valid_samples"] == pairs
     assert_gradients_close(whole_gradients(workers), want)
     norm = torch.cat([gradient.flatten() for gradient in want.values()]).norm().item()
-    assert policy.step(0.0)["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert policy.step(0.0).grad_norm == pytest.approx(norm, rel=1e-4)
 
 
 def check_layout(workers, folder, sizes):

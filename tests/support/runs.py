@@ -6,11 +6,11 @@ import math
 from pathlib import Path
 
 from nemo_rl_lite import run
+from nemo_rl_lite.algorithms.dpo.config import DPOConfig, DPOSection
 from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
-from nemo_rl_lite.algorithms.grpo.algorithm import prepare_grpo
-from nemo_rl_lite.cluster.group import FIRST_LAUNCH
-from nemo_rl_lite.cluster.model import Policy
-from nemo_rl_lite.config.schema import DPOConfig, DPOSection, PolicyConfig
+from nemo_rl_lite.cluster.model import load_model
+from nemo_rl_lite.config.schema import PolicyConfig
+from nemo_rl_lite.runner.prepare import prepare_run
 from tests.support.tiny import random_pairs
 
 DPO_LOSS = functools.partial(dpo_loss, DPOSection())
@@ -28,6 +28,9 @@ def load_policy(
     reference="resident",
     lora=(),
     mesh=(),
+    name="policy",
+    trainable=True,
+    alone=True,
     **settings,
 ):
     recomputing = EVERY_LAYER_RECOMPUTED if checkpointing else {}
@@ -35,24 +38,28 @@ def load_policy(
         "sequence_packing": {"train_mb_tokens": tokens},
         "dtensor_cfg": {**recomputing, "lora_cfg": dict(lora), **dict(mesh)},
     }
-    return Policy(
+    if alone:
+        workers.apply(lambda worker: worker.unload(list(worker.models)))
+    return load_model(
         workers,
         PolicyConfig(model_name=folder, precision=precision, **settings),
         reference,
         seed=0,
         sample=random_pairs(8, seed=1),
+        name=name,
+        trainable=trainable,
     )
 
 
 def assert_exact_first_step(policy):
     groups = random_pairs(7)
-    assert policy.run_batch(groups, DPO_LOSS, backward=False)["ref_logprob_max_abs_diff"] == 0.0
-    first = policy.run_batch(groups, DPO_LOSS, backward=True)
+    assert policy.evaluate(groups, DPO_LOSS)["ref_logprob_max_abs_diff"] == 0.0
+    first = policy.forward_backward(groups, DPO_LOSS).metrics
     assert first["ref_logprob_max_abs_diff"] == 0.0
     assert math.isclose(first["loss"], math.log(2), rel_tol=3e-7)
-    assert 0 < policy.step(1e-3)["grad_norm"] < math.inf
+    assert 0 < policy.step(1e-3).grad_norm < math.inf
     # So the two really are different models, and the gradient pointed the right way.
-    second = policy.run_batch(groups, DPO_LOSS, backward=False)
+    second = policy.evaluate(groups, DPO_LOSS)
     assert second["ref_logprob_max_abs_diff"] > 0
     assert second["loss"] < first["loss"]
 
@@ -81,8 +88,7 @@ def grpo_config(folder, output_dir, *overrides):
 
 
 def start_grpo(config):
-    job, start = prepare_grpo(config)
-    return start(job, FIRST_LAUNCH)
+    return prepare_run(config).start()
 
 
 def read_metrics(folder, name="metrics.jsonl"):

@@ -22,7 +22,7 @@ take_step.steps = Counter()
 
 
 def in_engines(grpo, function):
-    return grpo.sampler._engines.call("__ray_call__", function)
+    return grpo.sampler._engines.apply(function)
 
 
 def vllm_transfer(engine):

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from nemo_rl_lite.cluster.ray import on_node
 from nemo_rl_lite.utils.compat import ray as ray_compat
 from nemo_rl_lite.utils.errors import OUT_OF_MEMORY, RunError, WorkerLost, summarize
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import warn
 
 PING_SECONDS = 2
 STACK_SECONDS = 20  # for a node to send its workers' stacks
@@ -86,7 +86,7 @@ class Watch:
     def fail(self, failure: RunError) -> RunError:
         """Records a failure and returns the run's first. That one is the cause, so every later call ends with it."""
         if self.failure is None and isinstance(failure, WorkerLost):
-            say(f"Warning: {failure}")  # at once, since the driver may be busy with rewards
+            warn(str(failure))  # at once, since the driver may be busy with rewards
         if self.failure is None:  # checked again, since another thread may have failed during the warning
             self.failure = failure
         self._failed.set()

@@ -1,6 +1,6 @@
 import pytest
 
-from nemo_rl_lite.cluster.group import local_workers
+from nemo_rl_lite.cluster.local import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 
 

@@ -7,7 +7,7 @@ import torch
 
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
-from nemo_rl_lite.workers.refit import SourceWorker
+from nemo_rl_lite.workers.refit import RefitWorker
 from tests.support.resuming import assert_same_run, results, run, stopped_after
 from tests.support.runs import DPO_LOSS, load_policy
 from tests.support.tiny import random_pairs
@@ -68,7 +68,7 @@ def test_colocated_sides_take_turns_and_a_diagnosis_leaves_nothing(tiny_model, t
 
     watch(TransformersEngine, "load")
     watch(TransformersEngine, "generate")
-    watch(SourceWorker, "run_batch")
+    watch(RefitWorker, "run_batch")
     gc.collect()
     before = torch.cuda.memory_allocated()
     settings = "grpo.max_num_steps=3", "grpo.logprob_error_threshold=1.000001", "loss_fn.reference_policy_kl_penalty=0"
@@ -95,7 +95,7 @@ def test_fp8_casts_each_weight_once_a_step_and_a_model(gpu_group, tiny_model, mo
     assert len(policy._plan(pairs)[0]) > 2
     for _ in range(2):
         cast_shapes.clear()
-        policy.run_batch(pairs, DPO_LOSS, backward=True)
+        policy.forward_backward(pairs, DPO_LOSS)
         policy.step(1e-3)
-        keys_and_values = worker.policy.model.model.layers[0].self_attn.k_proj.weight.shape
+        keys_and_values = worker.models["policy"].lm.model.model.layers[0].self_attn.k_proj.weight.shape
         assert cast_shapes.count(keys_and_values) == 2 * 2 * 2  # two linears, layers and models

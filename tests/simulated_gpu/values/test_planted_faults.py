@@ -63,7 +63,7 @@ def test_checking_flash_within_the_first_layer_breaks_recomputation(gpu_group, t
 def test_an_all_reduce_hook_that_stays_is_a_hazard(gpu_group, tiny_model, monkeypatch, ledger, hook_stays):
     monkeypatch.setattr(shard, "needs_fsdp", lambda *_: True)
     policy = load_policy(gpu_group, tiny_model("llama"), "bfloat16-mixed", tokens=64)
-    for module in gpu_group.worker.policy.modules():
+    for module in gpu_group.worker.models["policy"].lm.modules():
         if hook_stays and isinstance(module, FSDPModule):
             module.set_all_reduce_hook(lambda _: None)
     assert_exact_first_step(policy)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_rl_lite.cluster.group import SINGLE_NODE_ENV, WorkerGroup, environment
-from nemo_rl_lite.workers.refit import SourceWorker
+from nemo_rl_lite.workers.refit import RefitWorker
 from tests.simulated_gpu.ledger import LEDGER
 from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
 from tests.support.resuming import save
@@ -18,7 +18,7 @@ from tests.support.tiny import random_pairs
 LAYOUTS = {"data": {}, "context": {"context_parallel_size": 2}, "tensor": {"tensor_parallel_size": 2}}
 
 
-class Rank(SourceWorker):
+class Rank(RefitWorker):
     def take_hazards(self):
         hazards = list(LEDGER.hazards)
         LEDGER.reset()
@@ -76,7 +76,7 @@ def test_a_layout_is_exact_and_gives_the_stock_gradients(ranks, tiny_model, mesh
     policy = load_policy(ranks, folder, tokens=64, mesh=mesh)
     ranks.call("drift")
     loss, gradients = stock_loss_and_gradients(folder, pairs)
-    assert policy.run_batch(pairs, DPO_LOSS, backward=True)["loss"] == pytest.approx(loss, abs=1e-5)
+    assert policy.forward_backward(pairs, DPO_LOSS).metrics["loss"] == pytest.approx(loss, abs=1e-5)
     assert_gradients_close(ranks.call("gradients")[0], gradients)
 
 
@@ -92,7 +92,7 @@ def test_offloading_frees_the_gpus_and_changes_no_bit(ranks, tiny_model, tmp_pat
         for step in range(2):
             if offloads:
                 ranks.call("onload")
-            policy.run_batch(random_pairs(6, seed=step), DPO_LOSS, backward=True)
+            policy.forward_backward(random_pairs(6, seed=step), DPO_LOSS)
             policy.step(1e-3)
             if offloads:
                 resident = ranks.call("allocated")
