@@ -4,11 +4,12 @@ import ctypes
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
-from nemo_rl_lite.algorithms.grpo.algorithm import prepare_grpo
-from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
+from nemo_rl_lite.algorithms.on_policy import OnPolicyAlgorithm
 from nemo_rl_lite.cli.compose import load_configs
-from nemo_rl_lite.cluster.group import FIRST_LAUNCH
+from nemo_rl_lite.cluster.group import WorkerGroup
+from nemo_rl_lite.runner.prepare import prepare_run
 
 
 def peak_mib(_: object) -> float:
@@ -24,10 +25,9 @@ def reset_peak(actor: object) -> float:
 if __name__ == "__main__":
     for mib in (64, 1024):
         (config,) = load_configs([*sys.argv[1:], f"policy.generation.refit_bucket_mib={mib}"], algorithm="grpo")
-        assert isinstance(config, GRPOConfig)
-        job, start = prepare_grpo(config)
-        with start(job, FIRST_LAUNCH) as grpo:
-            sides = {"policy": grpo.sampler._workers, "engine": grpo.sampler._engines}
+        with prepare_run(config).start() as grpo:
+            assert isinstance(grpo, OnPolicyAlgorithm)
+            sides: dict[str, WorkerGroup[Any]] = {"policy": grpo.sampler._workers, "engine": grpo.sampler._engines}
             before = {name: side.apply(reset_peak)[0] for name, side in sides.items()}
             grpo.sampler.refit(1)
             rises = {name: round(side.apply(peak_mib)[0] - before[name]) for name, side in sides.items()}

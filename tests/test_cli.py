@@ -36,10 +36,12 @@ def refusal(tmp_path, monkeypatch, capsys):
 
 
 def test_defaults_are_the_schemas_and_every_key_can_be_overridden():
-    assert load_configs([]) == load_configs([], CONFIGS / "dpo.yaml") == [DPOConfig()]
+    assert load_configs([], algorithm="dpo") == load_configs([], CONFIGS / "dpo.yaml", algorithm="dpo") == [DPOConfig()]
     overrides = [f"{key}={json.dumps(value)}" for key, value in leaves(DPOConfig().model_dump(mode="json"))]
-    assert load_configs(overrides) == [DPOConfig()]
-    (config,) = load_configs(["policy.tokenizer.chat_template_kwargs.think=false", "+data.train.data_path=[a,b]"])
+    assert load_configs(overrides, algorithm="dpo") == [DPOConfig()]
+    (config,) = load_configs(
+        ["policy.tokenizer.chat_template_kwargs.think=false", "+data.train.data_path=[a,b]"], algorithm="dpo"
+    )
     assert (config.policy.tokenizer.chat_template_kwargs, config.data.train.data_path) == ({"think": False}, ["a", "b"])
 
 
@@ -71,7 +73,7 @@ def test_text_is_taken_as_typed_and_keys_in_any_case(tmp_path, typed):
         f'Data:\n  "System_Prompt ": {typed}\n  columns: {{Prompt: {typed}}}\nDPO: {{seed: 010}}'
     )
     overrides = [f"data.system_prompt={typed}", f"data.columns.prompt={typed}", "dpo.seed=10"]
-    for (config,) in (load_configs([], tmp_path / "c.yaml"), load_configs(overrides)):
+    for (config,) in (load_configs([], tmp_path / "c.yaml", algorithm="dpo"), load_configs(overrides, algorithm="dpo")):
         assert (config.data.system_prompt, config.data.columns, config.dpo.seed) == (typed, {"prompt": typed}, 10)
 
 
@@ -96,7 +98,7 @@ def test_preview_marks_the_scored_tokens_and_needs_no_weights(tiny_model, tmp_pa
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_precision_is_a_group_and_a_key_and_beats_the_file(tmp_path, key, precision):
     (tmp_path / "c.yaml").write_text("policy: {precision: bfloat16}")
-    assert load_configs([f"{key}={precision}"], tmp_path / "c.yaml")[0].policy.precision == precision
+    assert load_configs([f"{key}={precision}"], tmp_path / "c.yaml", algorithm="dpo")[0].policy.precision == precision
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -104,7 +106,7 @@ def test_a_config_file_lies_between_defaults_and_overrides(tmp_path, encoding):
     (tmp_path / "parent.yaml").write_text("dpo: {seed: 1, val_period: 1, max_num_epochs: 3}")
     text = "defaults: [parent, precision: float32, _self_]\r\ndpo: {seed: 2, val_period: 2}\r\n"
     (tmp_path / "c.yaml").write_bytes((text + "policy: {optimizer: {kwargs: {lr: 1e-4}}}").encode(encoding))
-    (config,) = load_configs(["dpo.seed=7"], tmp_path / "c.yaml")
+    (config,) = load_configs(["dpo.seed=7"], tmp_path / "c.yaml", algorithm="dpo")
     assert (config.dpo.seed, config.dpo.val_period, config.dpo.max_num_epochs) == (7, 2, 3)
     assert (config.policy.precision, config.policy.optimizer.kwargs.lr) == ("float32", 1e-4)
 
@@ -114,7 +116,11 @@ def test_a_printed_config_reads_back_the_same(tmp_path, capsys, text):
     override = f"data.system_prompt='{text}'"
     assert main(["dpo", "--cfg", "job", override]) == 0
     (tmp_path / "c.yaml").write_text(capsys.readouterr().out)
-    assert load_configs([], tmp_path / "c.yaml") == load_configs([override]) != [DPOConfig()]
+    assert (
+        load_configs([], tmp_path / "c.yaml", algorithm="dpo")
+        == load_configs([override], algorithm="dpo")
+        != [DPOConfig()]
+    )
 
 
 def test_multirun_gives_each_run_a_folder(tiny_model, tmp_path):

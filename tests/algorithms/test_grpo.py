@@ -1,5 +1,6 @@
 """Whole runs, in process, on the transformers sampler."""
 
+import itertools
 import runpy
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.rollout.episodes import as_group
 from nemo_rl_lite.utils.errors import InputError, RunError
-from nemo_rl_lite.workers.refit import RefitWorker
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
 from tests.support.sampling import take_step
@@ -158,11 +158,17 @@ def test_only_the_models_own_sampled_ids_are_scored_over_several_turns(tiny_mode
     with start_grpo(
         grpo_config(tiny_model("llama"), tmp_path, *settings, "policy.generation.stop_strings=[a,e,i,o,u,s,t]")
     ) as grpo:
-        (episodes,) = grpo.rollouts.collect((1,), grpo.rollouts.job.dataset.train[:1], 8, PLAIN)
+        (episodes,) = grpo.rollouts.sample((1,), grpo.job.dataset.train[:1], 8, PLAIN)
         metrics = take_step(grpo)
     assert metrics["train/avg_turns_per_sample"] > 2
     assert metrics["train/token_mult_prob_error"] < 1.0002
-    assert as_group(episodes, [0] * 8).continuations == [episode.tokens for episode in episodes]
+    group = as_group(episodes)
+    for ids, mask, episode in zip(group.continuations, group.masks, episodes, strict=True):
+        runs = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
+        scored = [tokenizer.decode([token for token, _ in run]) for is_scored, run in runs if is_scored]
+        said = [turn["content"] for turn in episode.messages[len(episode.prompt.messages) :: 2]]
+        assert len(scored) == episode.turns
+        assert [text.removesuffix("<|im_end|>") for text in scored] == said
     assert any(tokenizer.encode(tokenizer.decode(e.tokens), add_special_tokens=False) != e.tokens for e in episodes)
     for episode in episodes:
         assert episode.logprobs == pytest.approx(
@@ -242,7 +248,7 @@ def test_a_diagnosis_that_fails_only_warns(run, monkeypatch, capsys, error):
 
     sampler = "policy.generation.vllm_cfg.precision=bfloat16"
     quiet = run(sampler, "grpo.logprob_error_threshold=99", name="quiet")
-    monkeypatch.setattr(RefitWorker, "_score_in", fail)
+    monkeypatch.setattr(LogprobModel, "computing_in", fail)
     assert column(run(sampler, name="warned"), "grad_norm") == column(quiet, "grad_norm")
     assert capsys.readouterr().out.count("Its cause could not be measured") == 1
 

@@ -11,7 +11,7 @@ import pytest
 import ray
 import torch
 
-from nemo_rl_lite.cluster.ray import group as ray_group
+from nemo_rl_lite.cluster.group import Call
 from nemo_rl_lite.cluster.ray import watch as ray_watch
 from nemo_rl_lite.utils.errors import RunError, WorkerLost
 from tests.support.layouts import cpu_workers
@@ -57,13 +57,12 @@ def test_restarts_are_bounded(tiny_model, tmp_path, watches):
     assert len(watches) == 2
 
 
-def test_the_rank_that_the_others_wait_for_is_named_in_time(watches, monkeypatch):
+def test_the_rank_that_the_others_wait_for_is_named_in_time(watches):
     def stuck_in_a_loop():
         while True:
             time.sleep(1)
 
     with cpu_workers(2) as workers:
-        monkeypatch.setattr(ray_group, "START_UP_SECONDS", 0)  # which `workers.run` counts as
         watches[0].deadline_seconds, started = 2, time.monotonic()
         with pytest.raises(
             WorkerLost, match=r"^policy worker 1 .* hangs: it is in stuck_in_a_loop .*\n.*passed cluster"
@@ -79,11 +78,11 @@ def test_out_of_memory_and_a_death_while_others_are_busy(watches):
         ) as error:
             workers.apply(lambda worker: torch.empty(worker.rank << 50).shape)
         assert not isinstance(error.value, WorkerLost)  # new workers would need as much
-        waiting = workers.submit("__ray_call__", lambda worker: time.sleep(600 * worker.rank))
+        waiting = workers.start(Call(lambda worker: time.sleep(600 * worker.rank), [(), ()], {}, is_method=False))
         time.sleep(1)  # worker 0 has answered, and nothing waits for it
         os.kill(watches[0].processes["policy worker 0"].pid, signal.SIGKILL)
         started = time.monotonic()
-        with pytest.raises(WorkerLost, match=r"^policy worker 0 .* died"):
+        with pytest.raises(WorkerLost, match=r"^policy worker 0 \(pid \d+ on .*\) died: its process ended"):
             waiting()
         assert time.monotonic() - started < 30
 
@@ -93,13 +92,12 @@ def test_no_call_queues_behind_ranks_that_wait_for_a_failed_one():
         with pytest.raises(RunError, match="policy worker 1 failed"):
             workers.apply(lambda worker: int("a") if worker.rank else torch.distributed.barrier())
         with pytest.raises(RunError, match="still wait for the one that failed"):
-            workers.call("peak_memory_mib")
+            workers.apply(lambda worker: None)
 
 
 def test_out_of_memory_in_process_names_the_keys(local_group):
-    local_group.worker.grow = lambda: torch.empty(1 << 50)
     with pytest.raises(RunError, match=r"lower policy\.sequence_packing\.train_mb_tokens"):
-        local_group.call("grow")
+        local_group.apply(lambda worker: torch.empty(1 << 50))
 
 
 @pytest.mark.vllm

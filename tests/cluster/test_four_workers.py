@@ -45,7 +45,7 @@ def scaling(workers, table):
 
 def weights(workers):
     return workers.apply(
-        lambda w: torch.cat([p.detach().full_tensor().float().flatten() for p in w.policy.parameters()])
+        lambda w: torch.cat([p.detach().full_tensor().float().flatten() for p in w.models["policy"].lm.parameters()])
     )[0]
 
 

@@ -68,7 +68,7 @@ def test_the_work_really_is_split(workers, tiny_model):
     def shapes(sizes):
         policy = load_policy(workers, tiny_model("llama"), mesh=sizes, tokens=4096)
         workers.apply(watch)
-        policy.logprobs(random_pairs(3))
+        policy.forward(random_pairs(3))
         return workers.apply(lambda worker: worker.seen[0])
 
     (rows, width), other = shapes(TP)

@@ -31,7 +31,9 @@ def test_operators_and_collectives_have_the_dtypes_of_the_table(workers, tiny_mo
     policy = load_policy(workers, tiny_model(family), precision, **settings)
     workers.apply(start_watching)
     policy.forward_backward(random_pairs(5), sft_loss)
-    held = workers.apply(lambda w: {n: (p.dtype, p.grad.dtype, p.numel()) for n, p in w.policy.named_parameters()})[0]
+    held = workers.apply(
+        lambda w: {n: (p.dtype, p.grad.dtype, p.numel()) for n, p in w.models["policy"].lm.named_parameters()}
+    )[0]
     policy.step(1e-3)
     products, reduced, others = workers.apply(stop_watching)[1]
 

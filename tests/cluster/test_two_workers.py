@@ -1,9 +1,5 @@
 """Two real Ray actors over gloo."""
 
-import os
-import signal
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -12,6 +8,7 @@ from tests.support.layouts import assert_stock_loss_and_gradients
 from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
 from tests.support.tiny import random_pairs
+from tests.support.two_models import assert_own_logprobs
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.long)], ids=["eager", "compiled"])
@@ -31,7 +28,7 @@ def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, 
         ("llama", 7, 90, None),
         ("llama", 7, 1, None),  # seven packs, so a rank runs filler
         ("llama", 7, 4096, 3),
-        ("llama", 1, 4096, None),  # a rank has no rows at all
+        ("llama", 1, 4096, None),  # a rank has no example at all
         ("gpt2", 3, 1, None),
         ("mixtral", 3, 1, None),
         ("bamba", 3, 4096, None),
@@ -60,7 +57,7 @@ def test_adapters_are_gathered_and_merged(workers, tiny_model, tmp_path):
 
 def test_weights_are_sharded_and_the_export_is_the_trained_model(workers, tiny_model, tmp_path):
     groups, policy = random_pairs(5), load_policy(workers, tiny_model("llama"))
-    held = workers.apply(lambda w: sum(p.to_local().numel() for p in w.policy.parameters()))
+    held = workers.apply(lambda w: sum(p.to_local().numel() for p in w.models["policy"].lm.parameters()))
     reference = stock_model(tiny_model("llama"))
     assert held == [reference.num_parameters() // 2] * 2
     policy.forward_backward(groups, DPO_LOSS)
@@ -82,8 +79,8 @@ def test_lora_and_an_offloaded_reference_are_exact(workers, tiny_model, precisio
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_logprobs_computed_ahead_are_those_of_the_step(workers, tiny_model, precision):
     groups, policy = random_pairs(7), load_policy(workers, tiny_model("llama"), precision, tokens=60, reference=None)
-    for n, logprobs in enumerate(policy.logprobs(groups)):
-        groups[n] = replace(groups[n], values={"reference_logprobs": [logprobs.tolist(), []]})
+    for n, sides in enumerate(policy.forward(groups)):
+        groups[n] = groups[n].with_values("reference_logprobs", [side.logprobs.tolist() for side in sides])
     assert policy.forward_backward(groups, DPO_LOSS).metrics["ref_logprob_max_abs_diff"] == 0
 
 
@@ -99,9 +96,9 @@ def test_any_other_error_names_the_worker_and_keeps_its_traceback(workers):
         workers.apply(lambda worker: worker.rank and int("a"))
 
 
-def test_a_dead_worker_is_named(workers, tiny_model):
-    """Last, since it ends the group."""
-    policy = load_policy(workers, tiny_model("llama"))
-    os.kill(workers.apply(lambda _: os.getpid())[1], signal.SIGKILL)
-    with pytest.raises(RunError, match=r"policy worker 1 \(pid \d+ on .*\) died: its process ended"):
-        policy.forward_backward(random_pairs(4), DPO_LOSS)
+def test_two_models_of_different_sizes_give_their_own_logprobs(workers, tiny_model):
+    assert_own_logprobs(workers, tiny_model)
+
+
+def test_two_models_may_differ_in_their_parallelism(workers, tiny_model):
+    assert_own_logprobs(workers, tiny_model, mesh={"tensor_parallel_size": 2})

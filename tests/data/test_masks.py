@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.tokenizer import with_template
 from nemo_rl_lite.data.formats import Shape
@@ -31,9 +32,9 @@ seeded = settings(derandomize=True, max_examples=40, deadline=None, database=Non
 
 
 def encoded(tokenizer, messages, limit=999):
-    recorder = Recorder(Recipe("sft", limit, on_long_row="truncate"), ChatEncoder(tokenizer, {}))
-    record, _ = recorder.record(Row("here", {"messages": messages}), Shape("conversations", {"messages": "messages"}))
-    return record and from_record(record)
+    recorder = Recorder(Recipe(ConversationBuilder(), limit, on_long_row="truncate"), ChatEncoder(tokenizer, {}))
+    records, _ = recorder.record(Row("here", {"messages": messages}), Shape("conversations", {"messages": "messages"}))
+    return from_record(records[0]) if records else None
 
 
 def scored_turns(group):

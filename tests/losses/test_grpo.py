@@ -74,9 +74,11 @@ def second_update(group, folder, sequences, settings):
         load_policy(group, folder, tokens=20),
         functools.partial(grpo_loss, LossConfig(**BASE, **settings)),
     )
-    for again in (False, True):
-        model = drift(group.worker.models["policy"].lm.model)
-        metrics = policy.run_batch(groups, loss_fn, backward=again, sampling=Sampling(TEMPERATURE), again=again)
+    model = drift(group.worker.models["policy"].lm.model)
+    _, groups = policy.forward_backward(groups, loss_fn, Sampling(TEMPERATURE), keep_as="old_logprobs")
+    model.zero_grad()
+    drift(model)
+    metrics, _ = policy.forward_backward(groups, loss_fn, Sampling(TEMPERATURE))
     assert 0 < metrics["clip_fraction"] < 0.9
     return metrics, {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
 

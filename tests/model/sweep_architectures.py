@@ -76,7 +76,12 @@ def check(workers, model_type, folder, options):
         return "refused", str(error)
     first = policy.forward_backward(groups, DPO_LOSS).metrics
     assert first["ref_logprob_max_abs_diff"] == 0, "not exact"
-    workers.apply(lambda w: [w.optimizer.zero_grad(), *(p.detach().mul_(1.05) is None for p in w.policy.parameters())])
+    workers.apply(
+        lambda w: [
+            w.optimizer.zero_grad(),
+            *(p.detach().mul_(1.05) is None for p in w.models["policy"].lm.parameters()),
+        ]
+    )
     assert abs(policy.forward_backward(groups, DPO_LOSS).metrics["loss"] - loss) < 1e-5, "another loss"
     assert_gradients_close(
         whole_gradients(workers),

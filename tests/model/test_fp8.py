@@ -13,6 +13,7 @@ from tests.support.oracle import drift, stock_loss_and_gradients
 from tests.support.resuming import results, run, stopped_after
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
 from tests.support.tiny import random_pairs
+from tests.support.two_models import flat_logprobs
 from tests.support.watching import start_watching
 
 FP8 = {"enabled": True}
@@ -84,12 +85,12 @@ def test_scales_change_only_after_an_update_and_the_reference_keeps_the_first(lo
     first = scaling.scales.clone()
     policy.evaluate(groups, DPO_LOSS)
     assert not scaling._amax.any()
-    reference, histories = torch.cat(local_group.worker._reference_logprobs), []
+    reference, histories = flat_logprobs(policy.reference, groups), []
     for _ in range(3):
         before = scaling.scales.clone()
         policy.forward_backward(groups, DPO_LOSS)
         assert torch.equal(scaling.scales, before)
-        assert torch.equal(torch.cat(local_group.worker._reference_logprobs), reference)
+        assert torch.equal(flat_logprobs(policy.reference, groups), reference)
         weights = [
             local_group.worker.models["policy"].lm.model.get_submodule(name).weight.to_local() for name in scaling.names
         ]

@@ -26,7 +26,7 @@ LORA, KEY = {"enabled": True, "dim": 4, "alpha": 12}, "policy.dtensor_cfg.lora_c
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_the_reference_is_the_base_model_to_the_bit_with_no_second_copy(local_group, tiny_model, family, precision):
     assert_exact_first_step(load_policy(local_group, tiny_model(family), precision, checkpointing=True, lora=LORA))
-    assert local_group.worker.reference is None
+    assert local_group.worker.models["reference"].lm is local_group.worker.models["policy"].lm
 
 
 @pytest.mark.long

@@ -16,17 +16,20 @@ import torch
 import nemo_rl_lite as rl
 from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
 from nemo_rl_lite.algorithms.grpo.loss import grpo_loss
+from nemo_rl_lite.algorithms.kto.loss import kto_loss
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.batch import Group, Totals, build_pack
 from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.model import loading
+from nemo_rl_lite.model.heads import LOGPROBS
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.model.sizes import meta_model
 from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.runner.planning import Planner
-from nemo_rl_lite.workers import trainer as worker
+from nemo_rl_lite.workers import loader
 from nemo_rl_lite.workers.refit import RefitWorker
+from nemo_rl_lite.workers.trainer import BatchRequest
 from tests.simulated_gpu import IS_DRY, cost, runtime
 from tests.simulated_gpu.ledger import LEDGER
 from tests.simulated_gpu.models import save_config
@@ -45,7 +48,7 @@ class Workload:
     reply: int = 768
 
 
-def _blueprint(config, seed):
+def _spec_without_weights(config, seed):
     lm = meta_model(load_model_config(config.model_name))
     model = lm.model
     first = {weight: name for name, weight in model.named_parameters()}
@@ -68,6 +71,8 @@ def _full_pack(config, workload):
     room = config.policy.sequence_packing.train_mb_tokens - len(system)
     while (replies := min(size, (room - workload.prompt) // (workload.reply - 1))) >= config.unsplit_sequences:
         names = ("advantages", "sampler_logprobs") if config.algorithm == "grpo" else ("reference_logprobs",)
+        if config.algorithm == "kto":
+            names = ("label", "kl")
         values = {name: [[0.0] * workload.reply] * replies for name in names}
         continuations = [tokens(workload.reply) for _ in range(replies)]
         groups.append(Group(system + tokens(workload.prompt), continuations, values=values))
@@ -78,6 +83,8 @@ def _full_pack(config, workload):
 def _loss(config):
     if config.algorithm == "grpo":
         return functools.partial(grpo_loss, config.loss_fn)
+    if config.algorithm == "kto":
+        return functools.partial(kto_loss, config.kto)
     return functools.partial(dpo_loss, config.dpo) if config.algorithm == "dpo" else sft_loss
 
 
@@ -97,13 +104,14 @@ class Phases:
 def _between_steps(rank, config, pack, phases):
     """GRPO's diagnosis, and a refit."""
     generation = config.policy.generation
-    rank.measure_distances([pack], PLAIN, torch.bfloat16)
+    for dtype in (None, torch.float32, torch.bfloat16):
+        rank.forward([pack], "policy", LOGPROBS, dtype)
     phases.end("diagnosis")
     if generation.colocated.enabled:
         rank.offload()
     LEDGER.reset()
     rank.open_link(Link("memory"))
-    for index in range(len(rank.plan_refit(torch.bfloat16, int(generation.refit_bucket_mib * 2**20), False))):
+    for index in range(len(rank.plan_refit("policy", torch.bfloat16, int(generation.refit_bucket_mib * 2**20), False))):
         rank.send_bucket(index)
     rank.release_bucket()
     phases.end("refit")
@@ -112,9 +120,9 @@ def _between_steps(rank, config, pack, phases):
 
 
 def _take_step(config, workload):
-    worker.read_on_first_rank = _blueprint
-    worker.check_model_parallel = lambda *_: []
-    worker.check_flash = lambda *_: None
+    loader.read_on_first_rank = _spec_without_weights
+    loader.check_model_parallel = lambda *_: []
+    loader.check_flash = lambda *_: None
     plan = Planner(config, runtime.MEMORY).plan({})
     pack, totals = _full_pack(config, workload)
     sampling = PLAIN
@@ -124,30 +132,31 @@ def _take_step(config, workload):
 
     rank, phases = RefitWorker(), Phases()
     rank.connect(0, plan.hardware.workers, "", "cuda")
-    rank.load(config.policy, config.reference, 0)
+    rank.load(loader.LoadRequest("policy", config.policy, 0, reference=config.reference))
+    policy = rank.models["policy"]
     if config.policy.fp8_cfg.enabled:
-        rank.calibrate_fp8([pack], totals)
+        rank.calibrate_fp8([pack], "policy", totals)
     if config.algorithm == "grpo" and generation.colocated.enabled:
         rank.offload()
         rank.onload()
-    for parameter in rank.optimizer.parameters:  # as after an earlier step
-        rank.optimizer.state_of(parameter)
+    policy.allocate_optimizer_state()  # as after an earlier step
     phases.end("load")
 
     rank.begin_measuring(None)
-    rank.run_batch([pack] * PACKS, _loss(config), totals, sampling, True, False)
+    inputs = {"reference_logprobs": "reference"} if config.reference else {}
+    rank.run_batch([pack] * PACKS, "policy", BatchRequest(_loss(config), totals, True, sampling, inputs))
     waits_in_packs = [wait for wait in LEDGER.waits if not wait.startswith(READS_METRICS)]
-    rank.step(1e-6)
+    rank.step("policy", 1e-6)
     step = sum(LEDGER.costs.values(), cost.Cost())
     result = asdict(step) | {
         "tokens": PACKS * len(pack.input_ids),
-        "recomputed_layers": rank.policy.recomputed_layers * config.policy.dtensor_cfg.activation_checkpointing,
+        "recomputed_layers": policy.lm.recomputed_layers * config.policy.dtensor_cfg.activation_checkpointing,
         "parts": {part: asdict(own) for part, own in LEDGER.costs.items()},
         "traffic": LEDGER.traffic,
         "waits": LEDGER.waits.total(),
         "waits_in_packs": waits_in_packs,
     }
-    result["mfu"] = rank.end_measuring()[1] / step.seconds / cost.PEAK_FLOPS
+    result["mfu"] = rank.end_measuring().flops / step.seconds / cost.PEAK_FLOPS
     phases.end("step")
     if config.algorithm == "grpo":
         _between_steps(rank, config, pack, phases)

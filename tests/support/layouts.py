@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from nemo_rl_lite.cluster.model import start_workers
+from nemo_rl_lite.cluster.launch import start_cluster
 from nemo_rl_lite.config.schema import ClusterConfig
 from tests.support.oracle import assert_gradients_close, stock_loss_and_gradients
 from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
@@ -14,9 +14,8 @@ from tests.support.tiny import random_pairs
 
 @contextmanager
 def cpu_workers(count):
-    with start_workers(ClusterConfig(gpus_per_node=0, cpu_workers_per_node=count)) as group:
-        group.run = lambda function: group.apply(function)
-        yield group
+    with start_cluster(ClusterConfig(gpus_per_node=0, cpu_workers_per_node=count)) as cluster:
+        yield cluster.workers
 
 
 def mesh(tp=1, cp=1):
@@ -25,13 +24,15 @@ def mesh(tp=1, cp=1):
 
 def whole_gradients(workers):
     return workers.apply(
-        lambda w: {n: p.grad.full_tensor() for n, p in w.policy.model.named_parameters() if p.grad is not None}
+        lambda w: {
+            n: p.grad.full_tensor() for n, p in w.models["policy"].lm.model.named_parameters() if p.grad is not None
+        }
     )[0]
 
 
 def assert_stock_loss_and_gradients(workers, folder, pairs=7, dtype=torch.float32, **settings):
     groups, policy = random_pairs(pairs), load_policy(workers, folder, **settings)
-    workers.apply(lambda w: [p.detach().mul_(1.05) is None for p in w.policy.parameters()])
+    workers.apply(lambda w: [p.detach().mul_(1.05) is None for p in w.models["policy"].lm.parameters()])
     metrics = policy.forward_backward(groups, DPO_LOSS).metrics
     loss, want = stock_loss_and_gradients(folder, groups, dtype)
     assert metrics["loss"] == pytest.approx(loss, abs=1e-5)

@@ -12,6 +12,7 @@ from nemo_rl_lite.cluster.model import load_model
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.runner.prepare import prepare_run
 from tests.support.tiny import random_pairs
+from tests.support.workers import unload_all
 
 DPO_LOSS = functools.partial(dpo_loss, DPOSection())
 PRECISIONS = ["float32", "bfloat16-mixed", "bfloat16"]
@@ -39,7 +40,7 @@ def load_policy(
         "dtensor_cfg": {**recomputing, "lora_cfg": dict(lora), **dict(mesh)},
     }
     if alone:
-        workers.apply(lambda worker: worker.unload(list(worker.models)))
+        workers.apply(unload_all)
     return load_model(
         workers,
         PolicyConfig(model_name=folder, precision=precision, **settings),

@@ -10,12 +10,12 @@ ON_RAY = [
 
 
 def take_step(grpo):
-    """On the same rows each time."""
+    """On the same examples each time."""
     take_step.steps[grpo] += 1
-    grpo.rollouts.job.folder.path.mkdir(exist_ok=True)
-    metrics, _ = grpo.step(take_step.steps[grpo], list(grpo.rollouts.job.dataset.train[:3]), 3e-3)
-    grpo.check(take_step.steps[grpo], metrics)
-    return metrics
+    grpo.job.folder.path.mkdir(exist_ok=True)
+    result = grpo.step(take_step.steps[grpo], list(grpo.job.dataset.train[:3]), 3e-3)
+    grpo.check(take_step.steps[grpo], result)
+    return result.metrics
 
 
 take_step.steps = Counter()

@@ -9,7 +9,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from nemo_rl_lite.utils.errors import RunError
 from nemo_rl_lite.utils.terminal import visible
-from nemo_rl_lite.workers.trainer import TrainerWorker
+from nemo_rl_lite.workers.loaded_model import LoadedModel
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 from tests.support.runs import local_config, read_metrics, trained
 
@@ -106,8 +106,11 @@ def test_an_offline_run_holds_the_samples_as_tables_one_alert_and_the_verdict(ti
 
 
 def test_a_broken_exactness_check_is_an_alert_and_in_the_report(tiny_model, tmp_path, monkeypatch):
-    scored = TrainerWorker._score_reference
-    monkeypatch.setattr(TrainerWorker, "_score_reference", lambda *given: [one + 1e-5 for one in scored(*given)])
+    def shifted(model, *arguments, forward=LoadedModel.forward):
+        shift = 1e-5 if model.is_reference else 0
+        return [output._replace(logprobs=output.logprobs + shift) for output in forward(model, *arguments)]
+
+    monkeypatch.setattr(LoadedModel, "forward", shifted)
     with pytest.raises(RunError, match="logprobs differ"):
         run("dpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true")
     alerts = [(r.alert.title, r.alert.level) for r in records_of(tmp_path / "run") if r.HasField("alert")]

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nemo_rl_lite.cluster.group import environment
 from nemo_rl_lite.utils.compat import ray as ray_compat
+from nemo_rl_lite.utils.environment import environment
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 CONNECT_SECONDS = 10

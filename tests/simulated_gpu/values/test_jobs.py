@@ -1,5 +1,6 @@
 """Whole jobs on the simulated GPU, beside the same jobs on the CPU."""
 
+import functools
 import gc
 
 import pytest
@@ -59,6 +60,7 @@ def test_colocated_sides_take_turns_and_a_diagnosis_leaves_nothing(tiny_model, t
     def watch(owner, method):
         real = getattr(owner, method)
 
+        @functools.wraps(real)
         def watched(*arguments, **options):
             gc.collect()
             held[method].append(torch.cuda.memory_allocated() - before)
