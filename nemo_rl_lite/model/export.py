@@ -33,7 +33,7 @@ def full_weight(
     """
     weight = _gathered(shard, seen_as)
     factors = adapters.factors(name) if adapters else None
-    if factors:
+    if adapters and factors:
         left, right = (_gathered(factor, seen_as).float() for factor in factors)
         weight = torch.addmm(weight.float(), left, right, alpha=adapters.scale)
     return weight.to(dtype)

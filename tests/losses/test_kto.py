@@ -80,16 +80,9 @@ def test_loss_metrics_and_gradients_match_trls(tiny_model, tmp_path, monkeypatch
         gradients = {name: parameter.grad.full_tensor() for name, parameter in model.named_parameters()}
 
     assert_gradients_close(gradients, want_gradients)
-    for name in (
-        "loss",
-        "kl",
-        "rewards/chosen",
-        "rewards/rejected",
-        "rewards/margins",
-        "logps/chosen",
-        "logps/rejected",
-    ):
-        assert got.get(f"train/{name}") == pytest.approx(want.get(name), rel=1e-4, abs=2e-5), name
+    names = "loss", "kl", "rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected"
+    ours = {name: got[f"train/{name}"] for name in names if f"train/{name}" in got}
+    assert ours == pytest.approx({name: want[name] for name in names if name in want}, rel=1e-4, abs=2e-5)
 
 
 def test_a_prompt_never_gets_a_completion_of_its_own():

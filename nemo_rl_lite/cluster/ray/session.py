@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from nemo_rl_lite.utils.compat import ray as ray_compat
 from nemo_rl_lite.utils.environment import environment
@@ -22,7 +23,8 @@ _EMBEDDED_ENV = {
 }
 
 
-def _log_level() -> str:
+def _log_level() -> Any:
+    """Returns a level's name, which `ray.init` accepts although it is annotated with int."""
     return os.environ.get("RAY_LOGGER_LEVEL", "error")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import CheckpointError
 
-from nemo_rl_lite.model.transforms import attention
+from nemo_rl_lite.model.transforms import attention, order
 from nemo_rl_lite.ops.attention import flash
 from nemo_rl_lite.ops.backends import nvrtc
 from nemo_rl_lite.ops.fp8 import FORWARD
