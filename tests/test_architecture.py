@@ -90,3 +90,33 @@ def test_only_compat_imports_a_librarys_private_names():
         if "compat" not in path.parts and any(re.search(r"[ .]_[a-zA-Z]", ast.unparse(node)) for node in imports):
             private.append(str(path))
     assert private == []
+
+
+def test_the_manual_lists_the_transforms_in_order_and_every_layer():
+    from nemo_rl_lite.model.transforms.order import TRANSFORMS
+
+    page = (PACKAGE.parent / "docs/architecture.md").read_text()
+    assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == [transform.__name__ for transform in TRANSFORMS]
+    paths = set(re.findall(r"`([\w/]+(?:\.py|/))`", page)) - {"nemo_rl_lite/", "compat/"}
+    assert [path for path in paths if not (PACKAGE / path).exists()] == []
+    top_level = {f"{path.parts[0]}/" if path.parts[1:] else path.name for path in MODULES}
+    assert top_level - paths == {"__init__.py"}
+
+
+def test_the_manuals_figure_of_a_pack_is_what_is_built():
+    from nemo_rl_lite.batch import Group, build_pack
+
+    system = "01234567"
+    groups = [(system + "ab", ["xyz", "uv"]), (system + "c", ["mn"])]
+    pack = build_pack([Group(prompt.encode(), [reply.encode() for reply in replies]) for prompt, replies in groups])
+    built = {
+        "input_ids": bytes(pack.input_ids[8:].tolist()).decode(),
+        "position_ids": "".join(map(str, pack.position_ids[8:].tolist())),
+        "parent": "".join(str(segment.parent) for segment in pack.segments[1:]),
+        "targets": bytes(pack.targets.tolist()).decode(),
+        "predictors": bytes(pack.input_ids[pack.predictors].tolist()).decode(),
+    }
+    page = (PACKAGE.parent / "docs/architecture.md").read_text()
+    for name, text in built.items():
+        (line,) = re.findall(rf"^{name} .*", page, re.MULTILINE)
+        assert text in re.sub(r"[ |]", "", line), name
