@@ -7,13 +7,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from nemo_rl_lite.utils.compat.transformers import attention_implementation
+
 IMPLEMENTATION = "grouped_queries"
 
 
 def group_queries(model: Any) -> None:
     """Switches a model to this implementation, if it has grouped-query attention and uses SDPA."""
     is_grouped = any(getattr(module, "num_key_value_groups", 1) != 1 for module in model.modules())
-    if is_grouped and model.config._attn_implementation == "sdpa":
+    if is_grouped and attention_implementation(model) == "sdpa":
         model.set_attn_implementation(IMPLEMENTATION)
 
 
