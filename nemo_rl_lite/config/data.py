@@ -7,8 +7,20 @@ from pydantic import Field, field_validator, model_validator
 from nemo_rl_lite.config.base import Count, Fraction, Name, Section
 
 OurField = Literal[
-    "messages", "prompt", "input", "completion", "chosen", "rejected", "text", "answer", "label", "system", "tools"
+    "messages",
+    "prompt",
+    "input",
+    "completion",
+    "chosen",
+    "rejected",
+    "text",
+    "answer",
+    "label",
+    "system",
+    "tools",
+    "chat_template_kwargs",
 ]
+SpecialTokens = Literal["auto", "text", "parse"]
 
 
 class DataSource(Section):
@@ -45,6 +57,8 @@ class DataConfig(Section):
     """That of text files with no byte-order mark; null is UTF-8."""
     system_prompt: str | None = None
     """For examples that have none."""
+    special_tokens: SpecialTokens = "auto"
+    """What becomes of a special token's text in the data: `auto`, always `text`, or always the token (`parse`)."""
     shuffle: bool = True
     """A new order each epoch; false keeps the file's."""
     on_bad_row: Literal["error", "skip"] = "error"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl_lite.config.base import Count, Name, Number, Positive, Section
+from nemo_rl_lite.config.base import Count, CountOrZero, Name, Number, Positive, Section
 
 Share = Annotated[Positive, Field(le=1)]
 
@@ -54,6 +54,8 @@ class GenerationConfig(Section):
     """Most tokens in one reply."""
     stop_strings: list[Name] | None = None
     """A list of texts that end a reply."""
+    stop_token_ids: list[CountOrZero] | None = None
+    """Tokens that end a reply, beside those of the model's generation config and its chat template."""
     cpu_replicas: Count = 1
     """Engines on each node when there are no GPUs."""
     refit_bucket_mib: Positive = 64.0

@@ -41,9 +41,6 @@ NEMO_RL = {
     r"policy\.scheduler(\.kwargs|\.milestones)?$|policy\.scheduler\.kwargs": (
         "use policy.scheduler.name and policy.scheduler.warmup_steps"
     ),
-    r"policy\.generation\.stop_token_ids": (
-        "use policy.generation.stop_strings; EOS and the template's end of turn always stop"
-    ),
     r"policy\.generation\.vllm_cfg\.max_model_len|data\.max_input_seq_length": "use policy.max_total_sequence_length",
     r"policy\.generation\.vllm_cfg\.async_engine": "use grpo.async_grpo.enabled",
     r"policy\.generation\.vllm_cfg\.(pipeline|expert)_parallel_size": (

@@ -49,6 +49,8 @@ class TokenizerConfig(Section):
     """Jinja text, a file of it, `plain` or `passthrough`; null is the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the template."""
+    add_tokens: list[Name] = []
+    """Texts that become one token each. The model is resized; see docs/data.md."""
 
 
 class AdamWConfig(Section):
@@ -271,6 +273,11 @@ class RunConfig(Section):
     def data_keys(self) -> tuple[str, ...]:
         """The algorithm's own keys that change how examples are tokenized."""
         return ()
+
+    @property
+    def former_defaults(self) -> dict[str, Any]:
+        """The defaults that runs without a `tokens_version` in their record had, where today's differ."""
+        return {}
 
     @property
     def memory_remedies(self) -> list[dict[str, Any]]:

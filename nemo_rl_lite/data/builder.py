@@ -13,6 +13,10 @@ from nemo_rl_lite.data.formats import Shape
 from nemo_rl_lite.data.readers.rows import BadExample, Row
 
 
+class LeftOut(Exception):
+    """Raised for a row that is sound, but says that it is not to be trained on. Its message is the note."""
+
+
 @dataclass(frozen=True)
 class BuildInput:
     example: Example | Text

@@ -1,13 +1,17 @@
 """Reads a row of any shape into one form: a context, and the replies to it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl_lite.data import notes
 from nemo_rl_lite.data.chat.messages import (
     SHAPE,
     Message,
+    Tools,
+    as_standard_tool,
     decoded,
+    is_bare_tool,
     is_transcript,
     read_conversation,
     read_messages,
@@ -21,8 +25,11 @@ from nemo_rl_lite.data.readers.rows import BadExample, kind_of, lookup
 class Example:
     context: list[Message]
     replies: list[Message]  # none, one, or the chosen and the rejected
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
     answer: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    replies_in_prompt: range = range(0)  # which of the assistant's turns, counted from 0, a prompt column gave
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,10 @@ class Text:
     replies: list[str]
 
 
+def _count_replies(turns: list[Message]) -> int:
+    return sum(turn["role"] == "assistant" for turn in turns)
+
+
 class _Fields:
     """Reads a row by the names of our fields."""
 
@@ -40,6 +51,7 @@ class _Fields:
         self.row = row
         self.shape = shape
         self.names = shape.columns
+        self.replies_in_prompt = range(0)
 
     def get(self, ours: str) -> Any:
         return column_value(self.row, self.names[ours]) if ours in self.names else None
@@ -55,13 +67,13 @@ class _Fields:
         value = self.get(ours)
         return None if value is None else read_text_field(value, self.names[ours])
 
-    def reply_turns(self, value: Any, field: str) -> list[Message]:
+    def reply_turns(self, value: Any, name: str) -> list[Message]:
         """Reads a reply, and any turns that lead up to it."""
         if isinstance(value, str) and is_transcript(self.get("prompt")):
             value = value.removeprefix(" ")  # the space after "Assistant:"
-        turns = read_messages(value, field, "assistant")
+        turns = read_messages(value, name, "assistant")
         if turns[-1]["role"] != "assistant":
-            raise BadExample(f"field {field!r}: should end with the assistant's reply, not a {turns[-1]['role']} turn")
+            raise BadExample(f"field {name!r}: should end with the assistant's reply, not a {turns[-1]['role']} turn")
         return turns
 
     def prompt(self) -> list[Message]:
@@ -72,7 +84,25 @@ class _Fields:
         extra = self.text("input")
         if extra and extra.strip():
             turns[-1]["content"] = "\n\n".join(filter(None, (turns[-1]["content"], extra)))
-        return self._history() + turns
+        history = self._history()
+        self.replies_in_prompt = range(_count_replies(history), _count_replies(history + turns))
+        return history + turns
+
+    def tools(self) -> list[dict[str, Any]]:
+        tools = decoded(self.get("tools"), "tools") or []
+        if isinstance(tools, dict):
+            tools = [tools]
+        if isinstance(tools, list):
+            tools = [decoded(tool, "tools") for tool in tools]
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise BadExample(f"field {self.names['tools']!r}: expected a list of JSON schemas, got {kind_of(tools)}")
+        return tools
+
+    def template_kwargs(self) -> dict[str, Any]:
+        kwargs = decoded(self.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+        if not isinstance(kwargs, dict):
+            raise BadExample(f"field {self.names['chat_template_kwargs']!r}: expected an object, got {kind_of(kwargs)}")
+        return {key: value for key, value in kwargs.items() if value is not None}  # Parquet fills in other rows' keys
 
     def _history(self) -> list[Message]:
         """Reads Alpaca's earlier [question, answer] pairs."""
@@ -181,7 +211,13 @@ def read_example(row: Any, shape: Shape | None, system_prompt: str | None) -> Ex
         context.insert(0, {"role": "system", "content": system})
     if not context:
         raise BadExample("has only a reply, and nothing that it answers")
-    tools = decoded(fields.get("tools"), "tools") or None
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadExample(f"field {shape.columns['tools']!r}: expected a list of JSON schemas, got {kind_of(tools)}")
-    return Example(context, replies, tools, fields.text("answer"))
+    tools = fields.tools()
+    return Example(
+        context=context,
+        replies=replies,
+        tools=[as_standard_tool(tool) for tool in tools] or None,
+        answer=fields.text("answer"),
+        template_kwargs=fields.template_kwargs(),
+        replies_in_prompt=fields.replies_in_prompt,
+        notes=(notes.TOOLS_WRAPPED,) if any(map(is_bare_tool, tools)) else (),
+    )

@@ -1,10 +1,11 @@
 """Finds which of a file's columns mean what, from its first rows."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nemo_rl_lite.data.chat.messages import is_transcript, read_conversation
+from nemo_rl_lite.data.chat.messages import decoded, is_transcript, read_conversation, read_flag
 from nemo_rl_lite.data.readers.rows import BadExample, lookup, plain_name
 
 SAMPLE_ROWS = 100
@@ -24,6 +25,7 @@ _NAMES = {
     "text": ("text",),
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
 }
 Kind = Literal["pairs", "ranked completions", "conversations", "prompts and completions", "prompts", "plain text"]
 _FIELDS: dict[Kind, tuple[str, ...]] = {
@@ -42,14 +44,31 @@ def known_columns(own: Iterable[str | None]) -> set[str]:
     return ours | {plain_name(name) for name in own if name}
 
 
-def column_value(row: dict[str, Any], column: str) -> Any:
-    """Returns a column's value. A dot reaches into an object, unless the row has a column of that very name."""
-    value = lookup(row, column)
-    if value is not None or "." not in column:
+def _steps(column: str) -> list[str]:
+    """Splits a path such as a.0.b or a[0].b."""
+    return re.sub(r"\[(-?\d+)\]", r".\1", column).split(".")
+
+
+def _reach(value: Any, steps: list[str], column: str) -> Any:
+    if not steps:
         return value
-    outer, _, inner = column.partition(".")
-    nested = lookup(row, outer)
-    return column_value(nested, inner) if isinstance(nested, dict) else None
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # as in a CSV's cell
+        value = decoded(value, column)
+    if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", steps[0]):
+        index = int(steps[0])
+        return _reach(value[index], steps[1:], column) if -len(value) <= index < len(value) else None
+    if not isinstance(value, dict):
+        return None
+    whole = lookup(value, ".".join(steps))
+    return whole if whole is not None else _reach(lookup(value, steps[0]), steps[1:], column)
+
+
+def column_value(row: dict[str, Any], column: str) -> Any:
+    """Returns a column's value. A dot reaches into an object or a list, unless a column has that very name."""
+    value = lookup(row, column)
+    if value is not None or not re.search(r"[.\[]", column):
+        return value
+    return _reach(row, _steps(column), column)
 
 
 @dataclass(frozen=True)
@@ -105,6 +124,14 @@ def _is_answered(row: dict[str, Any], column: str) -> bool:
         return False
 
 
+def _holds_flags(rows: list[dict[str, Any]], column: str) -> bool:
+    try:
+        values = [column_value(row, column) for row in rows]
+    except BadExample:
+        return False
+    return all(read_flag(value) is not None for value in values if value not in (None, ""))
+
+
 def _find_columns(present: set[str], columns: Mapping[Any, str | None]) -> dict[str, str]:
     """Maps our fields to the columns that the user has named, and the rest to those with a name that we know."""
     found = {ours: plain_name(theirs) for ours, theirs in columns.items() if theirs}
@@ -140,12 +167,14 @@ def detect_shape(
     if kind != "pairs":
         found.setdefault("prompt", "prompt")
 
-    chat_fields = () if kind == "plain text" else ("system", "tools")
+    chat_fields = () if kind == "plain text" else ("system", "tools", "chat_template_kwargs")
     used = {ours: found[ours] for ours in (*_FIELDS[kind], *chat_fields, *extra_fields) if ours in found}
+    if "label" in used and "label" not in named and not _holds_flags(rows, used["label"]):
+        del used["label"]  # it names a class, say
     if "answer" in used and used["answer"] == used.get("completion"):
         kind = "prompts"
         del used["completion"]
     is_explicit_pair = kind == "pairs" and "prompt" in used
     repeats = is_explicit_pair and bool(rows) and all(_repeats_prompt(row, used) for row in rows)
-    absent = [ours for ours, theirs in used.items() if ours in named and not {theirs, theirs.split(".")[0]} & present]
+    absent = [ours for ours, theirs in used.items() if ours in named and not {theirs, _steps(theirs)[0]} & present]
     return Shape(kind, used, repeats, tuple(absent))

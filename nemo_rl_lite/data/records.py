@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 
 from nemo_rl_lite.batch import Group
-from nemo_rl_lite.data.builder import BuildInput, Built, GroupBuilder
-from nemo_rl_lite.data.chat.encoder import ChatEncoder, Tools
-from nemo_rl_lite.data.chat.messages import Message
+from nemo_rl_lite.data import notes
+from nemo_rl_lite.data.builder import BuildInput, Built, GroupBuilder, LeftOut
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.chat.messages import Message, Tools, has_media
 from nemo_rl_lite.data.examples import Example, Text, describe_fields, read_example
 from nemo_rl_lite.data.formats import Shape, column_value
 from nemo_rl_lite.data.readers.rows import BadExample, Row, plain_name
@@ -57,6 +58,7 @@ class Prompt:
     row: dict[str, Any]  # as the file has it, for rewards
     answer: str | None  # what the built-in rewards compare with
     place: str
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 class Recorded(NamedTuple):
@@ -139,30 +141,31 @@ class Recorder:
 
     def record(self, row: Row, shape: Shape | None) -> Recorded:
         recipe = self.recipe
-        appended_before = self.encoder.appended_eos
+        self.encoder.notes.clear()
         try:
             example = read_example(row.value, shape, recipe.system_prompt)
             assert shape  # or the row would have been refused
-            all_built = list(recipe.builder.build(BuildInput(example, row, shape, self.encoder, recipe.max_length)))
+            encoder = self.encoder.with_kwargs(example.template_kwargs if isinstance(example, Example) else {})
+            all_built = list(recipe.builder.build(BuildInput(example, row, shape, encoder, recipe.max_length)))
             numbers = {column: _number(row.value, column) for column in recipe.builder.numeric_columns}
+        except LeftOut as reason:
+            return Recorded([], {str(reason): row.place})
         except BadExample as problem:
             if recipe.on_bad_row == "error":
                 raise InputError(f"{row.place}: {problem}. data.on_bad_row=skip skips such rows") from None
-            return Recorded([], {"skipped as bad": f"{row.place}: {problem}"})
+            return Recorded([], {notes.SKIPPED: f"{row.place}: {problem}"})
 
-        remarks = list(self._remarks(example))
-        if self.encoder.appended_eos > appended_before:
-            remarks.append("given an EOS, since the chat template ends no reply with a special token")
+        remarks = [*self._remarks(example, row), *self.encoder.notes]
         records = []
-        notes = []
+        noted = []
         for built in all_built:
             fitted = self._fitted(replace(built, constants=built.constants | numbers), row)
             if fitted is None:
-                notes.append(f"dropped as over policy.max_total_sequence_length ({recipe.max_length})")
+                noted.append(f"dropped as over policy.max_total_sequence_length ({recipe.max_length})")
             else:
-                notes += [*remarks, *fitted.notes]
+                noted += [*remarks, *fitted.notes]
                 records.append(_as_record(fitted, example))
-        return Recorded(records, dict.fromkeys(notes, row.place))
+        return Recorded(records, dict.fromkeys(noted, row.place))
 
     def _fitted(self, built: Built, row: Row) -> Built | None:
         """Applies `data.on_long_row`. Returns None for an example that is dropped."""
@@ -177,14 +180,15 @@ class Recorder:
             return None
         return replace(built, group=truncated, notes=(*built.notes, f"cut to {limit} tokens, losing the reply's end"))
 
-    def _remarks(self, example: Example | Text) -> Iterator[str]:
+    def _remarks(self, example: Example | Text, row: Row) -> Iterator[str]:
         used = self.recipe.builder.replies_used
         if isinstance(example, Text):
             turns = [{"role": "assistant", "content": text} for text in example.replies[:used]]
         else:
+            yield from example.notes
             turns = [turn for turn in (*example.context, *example.replies[:used]) if "tool_calls" not in turn]
         for role, part in (("user", "prompt"), ("assistant", "reply")):
             if any(turn["role"] == role and not turn["content"].strip() for turn in turns):
                 yield f"with an empty {part}"
-        if self.encoder.holds_special_text([example.context, example.replies[:used]]):
-            yield "with a special token's text, which stays text"
+        if has_media(row.value) or any("has_media" in turn for turn in turns):
+            yield notes.MEDIA_LEFT_OUT

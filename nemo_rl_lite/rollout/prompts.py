@@ -42,6 +42,7 @@ class PromptBuilder(GroupBuilder):
             "row": row.value,
             "answer": answer,
             "place": row.place,
+            "template_kwargs": example.template_kwargs,
         }
         yield Built(Group(ids, []), details=details)
 

@@ -21,15 +21,29 @@ def assistant(content):
     return {"role": "assistant", "content": content}
 
 
-def load(path, max_length=200, algorithm="dpo", tokenizer=TOKENIZER, last_turn_only=False, **settings):
+def load(
+    path,
+    max_length=200,
+    algorithm="dpo",
+    tokenizer=TOKENIZER,
+    last_turn_only=False,
+    scored_turns="auto",
+    template_kwargs=(),
+    **settings,
+):
     config = DataConfig(**{"train": {"data_path": path and (path if isinstance(path, list) else str(path))}} | settings)
     builders = {
         "dpo": PairBuilder(),
-        "sft": ConversationBuilder(last_turn_only),
+        "sft": ConversationBuilder("last" if last_turn_only else scored_turns),
         "kto": LabelledBuilder(),
         "grpo": PromptBuilder("grpo", needs_answers=False),
     }
-    return load_dataset(config, Recipe(builders[algorithm], max_length), ChatEncoder(tokenizer, {}), seed=0)
+    return load_dataset(
+        config,
+        Recipe(builders[algorithm], max_length),
+        ChatEncoder(tokenizer, dict(template_kwargs), config.special_tokens),
+        seed=0,
+    )
 
 
 def texts(group, tokenizer=TOKENIZER):

@@ -7,12 +7,12 @@ from typing import Any
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.data.builder import BuildInput, Built, GroupBuilder
 from nemo_rl_lite.data.builtin import BuiltinData, sums
+from nemo_rl_lite.data.chat.messages import read_flag
 from nemo_rl_lite.data.examples import describe_fields
 from nemo_rl_lite.data.formats import column_value
 from nemo_rl_lite.data.readers.rows import BadExample
 
 LABEL = "label"  # a key of `Group.values`: 1 for a desirable completion, and 0 for an undesirable one
-_SPELLINGS = {"true": 1.0, "yes": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "no": 0.0, "0": 0.0, "0.0": 0.0}
 
 
 def is_desirable(group: Group) -> bool:
@@ -27,10 +27,10 @@ def _read_label(given: BuildInput) -> float:
         raise BadExample(
             f"field {column!r}: missing or null; expected true or false. {fields}; data.columns.label names another"
         )
-    label = _SPELLINGS.get(str(value).strip().lower())
+    label = read_flag(value)
     if label is None:
         raise BadExample(f"field {column!r}: expected true or false, yes or no, or 1 or 0, got {value!r:.60}")
-    return label
+    return float(label)
 
 
 def _labelled(pairs: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ class SFT(Algorithm[SFTConfig]):
 
     @classmethod
     def group_builder(cls, config: SFTConfig) -> ConversationBuilder:
-        return ConversationBuilder(last_turn_only=config.sft.scored_turns == "last")
+        return ConversationBuilder(config.sft.scored_turns)
 
     def validate(self, step: int, examples: Sequence[Group]) -> Metrics:
         metrics = super().validate(step, examples)

@@ -1,13 +1,15 @@
 """SFT's keys. docs/sft.md explains them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from nemo_rl_lite.config.schema import AlgorithmSettings, PolicyConfig, Precision, RunConfig
 
+ScoredTurns = Literal["auto", "all", "last"]
+
 
 class SFTSection(AlgorithmSettings):
-    scored_turns: Literal["all", "last"] = "all"
-    """`all` of the assistant's turns, or the `last`."""
+    scored_turns: ScoredTurns = "auto"
+    """`all` of the assistant's turns, the `last`, or with `auto` all but those inside a prompt column."""
 
 
 class SFTPolicyConfig(PolicyConfig):
@@ -23,3 +25,7 @@ class SFTConfig(RunConfig):
     @property
     def data_keys(self) -> tuple[str, ...]:
         return ("sft.scored_turns",)
+
+    @property
+    def former_defaults(self) -> dict[str, Any]:
+        return {"sft.scored_turns": "all"}

@@ -12,7 +12,15 @@ from nemo_rl_lite.data.readers.json import parse_json
 from nemo_rl_lite.data.readers.rows import BadExample, Written, kind_of, lookup, plain_name
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos", "image_url", "image_path", "audio_path")
+_TRAINING_FLAGS = ("weight", "loss", "loss_mask", "loss_weight", "train")
+_FLAG_SPELLINGS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
 MAX_MESSAGES = 2000
 SHAPE = 'text or a list of {"role", "content"} messages'
 _ROLES = {
@@ -28,8 +36,32 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
 
 
+def read_flag(value: Any) -> bool | None:
+    """Reads true or false, yes or no, or 1 or 0. Returns None for anything else."""
+    return _FLAG_SPELLINGS.get(str(value).strip().lower())
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[field] for field in REASONING_FIELDS if field in message), "")
+
+
+def has_media(value: dict[str, Any]) -> bool:
+    """Tells whether a row or a message has images, audio or video beside its text."""
+    return any(plain_name(key) in MEDIA_FIELDS and item not in (None, "", "[]", [], {}) for key, item in value.items())
+
+
+def _only_item(value: Any, field: str) -> Any:
+    """Takes the text out of a list of one, in which some datasets keep an answer."""
+    if not (isinstance(value, list) and value and all(isinstance(x, str) or _is_number(x) for x in value)):
+        return value
+    if len(value) > 1:
+        raise BadExample(f"field {field!r}: is a list of {len(value)} texts; data.columns names one, as in {field}.0")
+    return value[0]
+
+
 def read_text_field(value: Any, field: str) -> str:
     """Returns a field as text. A number becomes the text that it was written as."""
+    value = _only_item(value, field)
     if _is_number(value) and value not in (math.inf, -math.inf):
         return value.text if isinstance(value, Written) else str(value)
     if not isinstance(value, str):
@@ -65,7 +97,7 @@ def _content(value: Any, field: str) -> str:
                 raise BadExample(
                     f"field '{field}[{index}]': is a part of type {kind!r:.40}, and only text can be trained on"
                 )
-            part = lookup(part, "text")
+            part = lookup(part, "text", "value", "content")
         texts.append(read_text_field(part, f"{field}[{index}].text"))
     return "".join(texts)
 
@@ -90,6 +122,25 @@ def _tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
     return [_tool_call(call, f"{field}[{index}]") for index, call in enumerate(calls)]
 
 
+def _marks(turn: dict[str, Any], field: str) -> dict[str, Any]:
+    """Reads whether a turn is not to be trained on, as OpenAI's `weight`, and whether it has media."""
+    marks: dict[str, Any] = {}
+    if len(turn) <= 2:
+        return marks
+    for name in _TRAINING_FLAGS:
+        value = lookup(turn, name)
+        flag = True if value in (None, "") else read_flag(value)
+        if flag is None:
+            raise BadExample(
+                f"field '{field}.{name}': expected true or false, or 1 or 0; a turn is scored whole or not"
+            )
+        if not flag:
+            marks["weight"] = 0
+    if has_media(turn):
+        marks["has_media"] = True
+    return marks
+
+
 def _message(value: Any, field: str) -> Message:
     if not isinstance(value, dict):
         raise BadExample(f'field {field!r}: expected a {{"role", "content"}} message, got {kind_of(value)}')
@@ -98,7 +149,9 @@ def _message(value: Any, field: str) -> Message:
         raise BadExample(f"field '{field}.role': expected one of {', '.join(_ROLES)}, got {role[:40]!r}")
     content = lookup(value, "content", "value")
     if role == "function_call":  # ShareGPT's form
-        return {"role": "assistant", "content": "", "tool_calls": _tool_calls(content, f"{field}.value")}
+        return {"role": "assistant", "content": "", "tool_calls": _tool_calls(content, f"{field}.value")} | _marks(
+            value, field
+        )
 
     calls = lookup(value, "tool_calls", "function_call")
     if calls and content is None:
@@ -107,13 +160,11 @@ def _message(value: Any, field: str) -> Message:
     if calls:
         message["tool_calls"] = _tool_calls(calls, f"{field}.tool_calls")
     if len(value) > 2:  # most messages have only a role and content, and skip these lookups
-        for name in ("name", "tool_call_id", "reasoning_content", "thinking"):
+        for name in ("name", "tool_call_id", *REASONING_FIELDS):
             text = lookup(value, name)
             if text:
                 message[name] = read_text_field(text, f"{field}.{name}")
-        if lookup(value, "weight") == 0:  # OpenAI's mark for a turn that is not to be trained on
-            message["weight"] = 0
-    return message
+    return message | _marks(value, field)
 
 
 def is_transcript(value: Any) -> bool:
@@ -135,6 +186,7 @@ def _split_transcript(text: str, is_prompt: bool) -> list[Message]:
 
 def read_messages(value: Any, field: str, role_of_text: str) -> list[Message]:
     """Reads a message, a list of them, or text. Text is one message of `role_of_text`, unless it is a transcript."""
+    value = _only_item(value, field)
     if isinstance(value, dict):
         return [_message(value, field)]
     if isinstance(value, str) or _is_number(value):
@@ -154,3 +206,17 @@ def read_conversation(value: Any, field: str) -> list[Message]:
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = decoded(value, field)
     return read_messages(value, field, role_of_text="assistant" if is_transcript(value) else "user")
+
+
+def is_bare_tool(tool: dict[str, Any]) -> bool:
+    return "name" in tool and not isinstance(tool.get("function"), dict)
+
+
+def as_standard_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Wraps a bare schema, as in OpenAI's `functions` or Anthropic's tools, in the form that templates take."""
+    if not is_bare_tool(tool):
+        return tool
+    renamed = {"input_schema": "parameters", "inputSchema": "parameters"}
+    function = {renamed.get(key, key): value for key, value in tool.items() if key != "type" and value is not None}
+    function.setdefault("description", "")
+    return {"type": "function", "function": function}
