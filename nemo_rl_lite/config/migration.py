@@ -6,11 +6,11 @@ _PACKS = "examples are always packed; policy.sequence_packing.train_mb_tokens si
 
 # Advice by a pattern of keys. A pattern also covers all keys below it. The first that matches wins.
 NEMO_RL = {
-    r"(dpo|sft|grpo)\.(val_batches|max_val_samples)": (
+    r"(dpo|sft|kto|grpo)\.(val_batches|max_val_samples)": (
         "the whole validation set is scored; size it with data.validation_fraction"
     ),
-    r"(dpo|sft|grpo)\.val_(global_|micro_)?batch_size": _PACKS,
-    r"(dpo|sft|grpo)\.val_at_end": "drop it: the last step is always validated",
+    r"(dpo|sft|kto|grpo)\.val_(global_|micro_)?batch_size": _PACKS,
+    r"(dpo|sft|kto|grpo)\.val_at_end": "drop it: the last step is always validated",
     r"dpo\.preference_loss": "use dpo.loss_type",
     r"grpo\.async_grpo\.\w+": "grpo.async_grpo.enabled is the only key; rollouts are always one step ahead",
     r"grpo\.batch_multiplier": "grpo.dynamic_sampling_max_gen_batches bounds the extra sampling",
@@ -74,10 +74,10 @@ TRL = {
     "model_name_or_path": "policy.model_name",
     "learning_rate": "policy.optimizer.kwargs.lr",
     "lr_scheduler_type": "policy.scheduler.name",
-    "beta": "dpo.reference_policy_kl_penalty, or loss_fn.reference_policy_kl_penalty in GRPO",
-    "max_steps": "dpo.max_num_steps, or the same under sft or grpo",
-    "num_train_epochs": "dpo.max_num_epochs, or the same under sft or grpo",
-    "eval_steps": "dpo.val_period, or the same under sft or grpo",
+    "beta": "dpo.reference_policy_kl_penalty, kto.beta, or loss_fn.reference_policy_kl_penalty in GRPO",
+    "max_steps": "dpo.max_num_steps, or the same in another algorithm's section",
+    "num_train_epochs": "dpo.max_num_epochs, or the same in another algorithm's section",
+    "eval_steps": "dpo.val_period, or the same in another algorithm's section",
     "per_device_train_batch_size": "policy.sequence_packing.train_mb_tokens",
     "gradient_accumulation_steps": "policy.train_global_batch_size, which counts a whole step's examples",
     "gradient_checkpointing": "policy.dtensor_cfg.activation_checkpointing",

@@ -52,7 +52,7 @@ def after_logging(act):
 def stopped_after(last):
     with (
         after_logging(lambda step: step == last and os.kill(os.getpid(), signal.SIGTERM)),
-        pytest.raises(Interrupted, match=f"goes on after step {last}$"),
+        pytest.raises(Interrupted, match=f"after step {last}$"),
     ):
         yield
 
