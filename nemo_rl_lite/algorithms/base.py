@@ -15,6 +15,7 @@ from nemo_rl_lite.cluster.model import Metrics, Model, Update, load_model
 from nemo_rl_lite.config.schema import Reference, RunConfig
 from nemo_rl_lite.data.builder import GroupBuilder
 from nemo_rl_lite.loss import REFERENCE_LOGPROBS, LossFunction
+from nemo_rl_lite.utils.terminal import warn
 
 Config = TypeVar("Config", bound=RunConfig)
 
@@ -75,7 +76,20 @@ class Algorithm(ABC, Generic[Config]):
         self.policy.attach(REFERENCE_LOGPROBS, reference)
 
     def load_policy(self, cluster: Cluster, reference: Reference) -> Model:
-        return load_model(cluster.workers, self.config.policy, reference, self.config.schedule.seed, self.job.sample)
+        config = self.config
+        encoder = self.job.encoder
+        sample = self.job.sample
+        terminators = () if self.job.evaluates else encoder.terminator_ids
+        policy = load_model(
+            cluster.workers, config.policy, reference, config.schedule.seed, sample, terminator_ids=terminators
+        )
+        for token in policy.report.unlearnable_ids:
+            warn(
+                f"the model was never trained to give {encoder.decode([token])}, which ends a reply, and LoRA leaves "
+                "the head as it is, so it may never learn to stop. Train in full, or with a "
+                "policy.tokenizer.chat_template that ends replies with the model's own EOS"
+            )
+        return policy
 
     def step(self, step: int, examples: list[Any], lr: float) -> StepResult:
         batch = self.policy.forward_backward(examples, self.loss_fn)

@@ -63,6 +63,7 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         self.job = job
         self.policy = self.load_policy(cluster, None if job.evaluates else self.config.reference)
         self.sampler = Sampler(cluster.engines, self.policy, job.max_length, job.encoder.stop_ids)
+        say(f"Stop tokens: {', '.join(repr(job.encoder.decode([token])) for token in job.encoder.stop_ids)}")
         settings = _settings(self.config)
         self.rollouts = Rollouts(settings, self.sampler, job.encoder, job.max_length, self._rewards, self._environment)
         self._has_explained = False

@@ -36,7 +36,9 @@ def find_other_reference(job: Job) -> str | None:
 
 def load_other_reference(job: Job, workers: WorkerGroup[RefitWorker], model_name: str) -> Model:
     """Loads a frozen model with the policy's precision and parallelism."""
-    config = job.config.policy.model_copy(update={"model_name": model_name})
+    policy = job.config.policy
+    tokenizer = policy.tokenizer.model_copy(update={"name": policy.tokenizer.name or policy.model_name})
+    config = policy.model_copy(update={"model_name": model_name, "tokenizer": tokenizer})
     return load_model(workers, config, None, job.config.schedule.seed, job.sample, name="reference", trainable=False)
 
 

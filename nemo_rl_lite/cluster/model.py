@@ -244,6 +244,7 @@ def load_model(
     sample: Sequence[Group],
     name: str = "policy",
     trainable: bool = True,
+    terminator_ids: Sequence[int] = (),
 ) -> Model:
     """Loads a model beside those that the workers hold. FP8 measures its first scales on `sample`.
 
@@ -252,8 +253,9 @@ def load_model(
     """
     check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
     say("Loading the weights, and checking the patched model against the stock one")
-    config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
-    request = LoadRequest(name, config, seed, trainable, reference)
+    tokenizer = config.tokenizer.model_copy(update={"name": absolute_name(config.tokenizer.name or config.model_name)})
+    config = config.model_copy(update={"model_name": absolute_name(config.model_name), "tokenizer": tokenizer})
+    request = LoadRequest(name, config, seed, trainable, reference, terminator_ids=terminator_ids)
     report = workers.call(RefitWorker.load, request)[0]
     for note in report.notes:
         say(note)

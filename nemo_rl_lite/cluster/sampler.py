@@ -47,6 +47,9 @@ class Sampler:
         model = policy.config.model_name
         tokenizer = absolute_name(policy.config.tokenizer.name or model)
         config = EngineConfig(model, tokenizer, on_gpus, self.dtype, max_length, stop_ids, self.generation)
+        added_tokens = policy.config.tokenizer.add_tokens
+        if added_tokens:
+            config = replace(config, added_tokens=added_tokens, vocabulary=policy.report.vocabulary)
         self._engines.call(Engine.load, config)
         link = engines.new_link()
         self._open(link)

@@ -46,6 +46,7 @@ class Dataset:
     validation: Examples
     largest_id: int
     fingerprint: str  # of the training tokens
+    note_counts: dict[str, int]  # of the training rows
 
 
 def _load_split(split: str, sources: Sequence[Source], recorder: Recorder, config: DataConfig) -> Dataset:
@@ -59,7 +60,9 @@ def _load_split(split: str, sources: Sequence[Source], recorder: Recorder, confi
         raise InputError(f"data.{split}: {problem}")
     origin = ", from the cache" if was_cached else ""
     say(f"Data, {split}: {summary.kept} of {summary.rows} rows kept{origin}{counts}")
-    return Dataset(Examples(table), Examples(SCHEMA.empty_table()), summary.largest_id, summary.tokens_sha256)
+    return Dataset(
+        Examples(table), Examples(SCHEMA.empty_table()), summary.largest_id, summary.tokens_sha256, summary.counts
+    )
 
 
 def _hold_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
@@ -72,7 +75,7 @@ def _hold_out(dataset: Dataset, fraction: float, seed: int) -> Dataset:
     held = np.isin(hashes, np.random.default_rng(seed).permutation(prompts)[:count])
     say(f"Data, validation: {held.sum()} of those examples held out")
     fingerprint = hashlib.sha256(dataset.fingerprint.encode() + held.tobytes()).hexdigest()
-    return Dataset(dataset.train[~held], dataset.train[held], dataset.largest_id, fingerprint)
+    return replace(dataset, train=dataset.train[~held], validation=dataset.train[held], fingerprint=fingerprint)
 
 
 def load_dataset(

@@ -1,7 +1,7 @@
 """Defines the interface of a generation engine, whichever library it runs. Token ids go in and come out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -22,6 +22,8 @@ class EngineConfig:
     max_length: int
     stop_ids: list[int]
     generation: GenerationConfig
+    added_tokens: list[str] = field(default_factory=list)
+    vocabulary: int | None = None  # if the policy was resized for them; the weights on disk then do not fit
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
+from nemo_rl_lite.data.chat.tokenizer import with_added_tokens
 from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
 from nemo_rl_lite.generation.grouped_attention import group_queries
 from nemo_rl_lite.generation.kv_cache import grow_in_place
@@ -98,7 +98,10 @@ class TransformersEngine:
         self.config = config
         self.version = 0
         self.device = torch.device("cuda:0" if config.on_gpu else "cpu")
-        self.model = load_model(config.model_name).eval().requires_grad_(False)
+        self.model = load_model(config.model_name)
+        if config.vocabulary:
+            self.model.resize_token_embeddings(config.vocabulary, mean_resizing=False)
+        self.model.eval().requires_grad_(False)
         self.model.set_attn_implementation(fastest_stock_attention(self.model))
         group_queries(self.model)
         self.model.config.output_router_logits = False
@@ -107,7 +110,7 @@ class TransformersEngine:
         patch_linears(self.model, self.device, config.dtype)
         self.model.to(self.device)
         self._stop_strings = config.generation.stop_strings or []
-        self._tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_name) if self._stop_strings else None
+        self._tokenizer = with_added_tokens(config.tokenizer_name, config.added_tokens) if self._stop_strings else None
 
         # Unequal lengths, so that the trial pads a prompt and drops a finished sequence.
         trial = [Request([3, 4], seed=0, max_new_tokens=2), Request([3], seed=0, max_new_tokens=3)]

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from nemo_rl_lite.config.schema import PolicyConfig
+from nemo_rl_lite.data.chat.tokenizer import new_tokens
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import Probe, build_logprob_model
 from nemo_rl_lite.model.transforms.lora import add_adapters
 from nemo_rl_lite.model.transforms.tensor_plan import read_plan
+from nemo_rl_lite.model.vocabulary import add_token_rows
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.parallel.dims import ParallelDims
 from nemo_rl_lite.parallel.dtensor import local
@@ -62,7 +64,9 @@ def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]]:
-    lm, notes, probe = build_logprob_model(load_model(config.model_name), config.max_total_sequence_length)
+    stock = load_model(config.model_name)
+    add_token_rows(stock, new_tokens(config))
+    lm, notes, probe = build_logprob_model(stock, config.max_total_sequence_length)
     model = lm.model
     first_names = {weight: name for name, weight in model.named_parameters()}
     spec = ModelSpec(

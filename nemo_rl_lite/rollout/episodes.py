@@ -14,7 +14,8 @@ from nemo_rl_lite.cluster.sampler import Sampler
 from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.messages import Message, read_messages
-from nemo_rl_lite.data.readers.rows import BadExample
+from nemo_rl_lite.data.chat.responses import response_ids
+from nemo_rl_lite.data.readers.rows import BadExample, size_of
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.generation.engine import Completion, Request
 from nemo_rl_lite.ops.sampling import Sampling
@@ -24,6 +25,7 @@ from nemo_rl_lite.utils.errors import RunError
 from nemo_rl_lite.utils.user_code import find_function
 
 SAMPLER_LOGPROBS = "sampler_logprobs"  # a key of `Group.values`
+MAX_RESPONSE_CHARACTERS = 1 << 20  # from an environment; tokenizing takes hundreds of bytes for each
 Stream = tuple[int, ...]  # names a stream of random numbers, within the run's seed
 
 
@@ -35,6 +37,7 @@ class Episode:
     tokens: list[int] = field(default_factory=list)  # all that follow the prompt; sampled ones are kept as sampled
     sampled: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # the sampler's, for the sampled tokens
+    opened_reasoning: str = ""  # the tag of a block that the last reply's prompt left open
     turns: int = 0
     truncated: bool = False
     timeouts: int = 0  # of the environment
@@ -116,6 +119,7 @@ class Rollouts:
         return Request(episode.prompt.ids + episode.tokens, seed, limit)
 
     def _add_reply(self, episode: Episode, completion: Completion) -> None:
+        episode.opened_reasoning = self.encoder.opened_reasoning(episode.prompt.ids + episode.tokens)
         episode.tokens += completion.tokens
         episode.sampled += [True] * len(completion.tokens)
         episode.logprobs += completion.logprobs
@@ -145,14 +149,13 @@ class Rollouts:
 
     def _encode_response(self, episode: Episode, response: Any) -> tuple[list[Message], list[int]]:
         assert self.environment
+        prompt = episode.prompt
         try:
             added = read_messages(response, "response", role_of_text="user")
-            ids = self.encoder.ids_between_replies(episode.messages[:-1], added, episode.prompt.tools)
+            size = size_of(added)
+            if size > MAX_RESPONSE_CHARACTERS:
+                raise BadExample(f"gave {size:,} characters, over the limit of {MAX_RESPONSE_CHARACTERS:,}")
+            encoder = self.encoder.with_kwargs(prompt.template_kwargs)
+            return added, response_ids(encoder, episode.messages, added, prompt.tools, episode.tokens[-1])
         except BadExample as problem:
-            raise RunError(f"{self.environment.label} on {episode.prompt.place}: {problem}") from None
-        # The template closes the reply, which the model may have done itself.
-        stops = self.encoder.stop_ids
-        closings = [index for index, token in enumerate(ids) if token in stops]
-        if closings and episode.tokens[-1] in stops:
-            ids = ids[closings[0] + 1 :]
-        return added, ids
+            raise RunError(f"{self.environment.label} on {prompt.place}: {problem}") from None

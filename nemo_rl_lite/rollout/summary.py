@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.rollout.episodes import Episode
 from nemo_rl_lite.utils.redaction import redacted
 
@@ -24,7 +25,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def logged_samples(groups: list[list[Episode]], limit: int) -> list[dict[str, Any]]:
+def logged_samples(groups: list[list[Episode]], limit: int, encoder: ChatEncoder) -> list[dict[str, Any]]:
     """Returns each prompt's first completion, then each one's second, up to the limit."""
     interleaved = [episode for nth in zip(*groups, strict=True) for episode in nth]
     samples = [
@@ -32,6 +33,7 @@ def logged_samples(groups: list[list[Episode]], limit: int) -> list[dict[str, An
             "row": episode.prompt.place,
             "prompt": episode.messages[:-1],
             "completion": episode.messages[-1]["content"],
+            "text": encoder.decode(episode.prompt.ids + episode.tokens),
             "reward": episode.reward.total,
             "rewards": episode.reward.parts,
             "truncated": episode.truncated,

@@ -13,6 +13,7 @@ from nemo_rl_lite.cluster.model import Metrics
 from nemo_rl_lite.model.optimizer import learning_rate
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.model.sizes import measure_model
+from nemo_rl_lite.model.stopping import list_terminators
 from nemo_rl_lite.runner.prepare import PreparedRun
 from nemo_rl_lite.runner.resources import check_disk, report_plan
 from nemo_rl_lite.runner.resume import ResumePoint, confirm, find_resume_point
@@ -85,6 +86,7 @@ def _run(algorithm: Algorithm[Any], resume_point: ResumePoint, stop: StopRequest
             raise
         with job.folder.writing_model(job.total_steps) as folder:
             algorithm.policy.export(folder)
+            list_terminators(folder, job.encoder.terminator_ids)
             job.encoder.tokenizer.save_pretrained(folder)
             write_model_card(folder, job.config.algorithm, job.dataset.fingerprint, resume_point.record["settings"])
 

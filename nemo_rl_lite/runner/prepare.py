@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedConfig
+
 from nemo_rl_lite.algorithms.base import Algorithm
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.algorithms.registry import algorithm_class
@@ -14,15 +16,17 @@ from nemo_rl_lite.cluster.launch import start_cluster
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.data.builder import GroupBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
-from nemo_rl_lite.data.chat.tokenizer import load_tokenizer
+from nemo_rl_lite.data.chat.tokenizer import load_tokenizer, new_tokens
 from nemo_rl_lite.data.dataset import Dataset, load_dataset
 from nemo_rl_lite.data.records import Recipe
 from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
+from nemo_rl_lite.model.stopping import configured_stop_ids
+from nemo_rl_lite.model.vocabulary import resized_vocabulary
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
 from nemo_rl_lite.tracking.tensorboard_run import check_tensorboard
 from nemo_rl_lite.tracking.wandb_run import check_wandb
 from nemo_rl_lite.utils.errors import InputError
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import say, warn
 
 
 class LoadedData(NamedTuple):
@@ -44,6 +48,31 @@ class PreparedRun(NamedTuple):
             yield self.algorithm
 
 
+def _vocabulary(config: RunConfig, model_config: PreTrainedConfig) -> int:
+    """Returns the model's number of tokens, once it has the added ones."""
+    size = model_config.get_text_config().vocab_size
+    added = new_tokens(config.policy)
+    resized = resized_vocabulary(size, added)
+    if resized > size:
+        say(f"Vocabulary: resized from {size} to {resized} tokens")
+    if added and config.policy.dtensor_cfg.lora_cfg.enabled:
+        warn(
+            "LoRA does not train the embeddings of policy.tokenizer.add_tokens, and adapter/ does not hold them. "
+            "Use model/, or train in full"
+        )
+    return resized
+
+
+def _encoder(config: RunConfig, model_config: PreTrainedConfig, vocabulary: int) -> ChatEncoder:
+    policy = config.policy
+    asked = (config.generation and config.generation.stop_token_ids) or []
+    if max(asked, default=0) >= vocabulary:
+        raise InputError(f"policy.generation.stop_token_ids: has {max(asked)}, but the model only {vocabulary} tokens")
+    configured = [token for token in configured_stop_ids(policy.model_name, model_config) if 0 <= token < vocabulary]
+    kwargs = policy.tokenizer.chat_template_kwargs
+    return ChatEncoder(load_tokenizer(policy), kwargs, config.data.special_tokens, [*configured, *asked])
+
+
 def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
     """Tokenizes the data, or finds it in the cache. It reads no weights."""
     quiet_transformers()
@@ -56,9 +85,9 @@ def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
         max_length = context_length
 
     builder = algorithm_class(config.algorithm).group_builder(config)
-    encoder = ChatEncoder(load_tokenizer(config.policy), config.policy.tokenizer.chat_template_kwargs)
+    vocabulary = _vocabulary(config, model_config)
+    encoder = _encoder(config, model_config, vocabulary)
     dataset = load_dataset(config.data, Recipe(builder, max_length), encoder, config.schedule.seed, evaluates)
-    vocabulary = model_config.get_text_config().vocab_size
     if dataset.largest_id >= vocabulary:
         raise InputError(
             f"policy.tokenizer: gives the token id {dataset.largest_id}, but the model has only {vocabulary} tokens"

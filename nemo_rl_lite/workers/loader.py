@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,6 +20,7 @@ from nemo_rl_lite.model.sizes import measure_model
 from nemo_rl_lite.model.transforms.attention import describe_attention
 from nemo_rl_lite.model.transforms.fp8 import Fp8
 from nemo_rl_lite.model.transforms.order import TRANSFORMS, Build
+from nemo_rl_lite.model.vocabulary import untrained_rows
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.linear import emulates_bf16
 from nemo_rl_lite.parallel.dims import ParallelDims
@@ -34,6 +36,7 @@ class LoadRequest:
     trainable: bool = True
     reference: Reference = None  # where a frozen copy of the first weights is kept, if anywhere
     reference_name: str = "reference"
+    terminator_ids: Sequence[int] = ()  # that it is meant to learn
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class LoadReport:
     gpu_bytes: int | None  # that were free
     host_bytes: int
     notes: list[str]
+    vocabulary: int
+    unlearnable_ids: list[int]  # terminators whose untrained head rows LoRA cannot change; only rank 0 knows
 
 
 class Loader:
@@ -68,6 +73,7 @@ class Loader:
 
         build = self._build(request.trainable, config.dtensor_cfg.cpu_offload)
         lm = build.lm
+        unlearnable = self._unlearnable(lm, weights) if build.adapters and weights else []
         fill(lm, weights, self._dims.device)
         notes = self._spec.notes + check_model_parallel(self._spec, lm, self._dims)
         copy = self._frozen_copy(lm) if request.reference and not build.adapters else None
@@ -84,7 +90,14 @@ class Loader:
             notes += self._describe(model, build.fused, observed)
         gpu_bytes = self._footprint.gpu_bytes if self._footprint else None
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return models, LoadReport(lm.shares_prompts, observed, gpu_bytes, host_bytes, notes)
+        vocabulary = self._spec.config.get_text_config().vocab_size
+        return models, LoadReport(lm.shares_prompts, observed, gpu_bytes, host_bytes, notes, vocabulary, unlearnable)
+
+    def _unlearnable(self, lm: LogprobModel, weights: dict[str, torch.Tensor]) -> list[int]:
+        head = lm.model.get_output_embeddings().weight
+        name = next(name for name, weight in lm.named_parameters() if weight is head)
+        terminators = self._request.terminator_ids
+        return untrained_rows(weights[name], terminators) if terminators else []
 
     def _build(self, trainable: bool, offloaded: bool) -> Build:
         """Builds a sharded model whose weights are yet to be set."""

@@ -106,7 +106,7 @@ def save_tiny_model(family, folder):
             if parameter.dim() == 1:  # norms start at 1 and biases at 0, where mistakes would not show
                 parameter += 0.2 * torch.randn_like(parameter)
     # Samplers must ignore all of this.
-    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=9.0, eos_token_id=list(range(2, 200)))
+    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=9.0)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
 

@@ -96,7 +96,7 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
             "zero_variance_groups": fmean(not rewards_vary(group) for group in episodes),
             "weight_version_lag": step - 1 - min(episode.weight_version for episode in everything),
         }
-        samples = logged_samples(episodes, self.config.grpo.num_logged_samples)
+        samples = logged_samples(episodes, self.config.grpo.num_logged_samples, self.job.encoder)
         return Rollout(groups, metrics, samples, time.perf_counter() - started)
 
     def _result(self, rollout: Rollout, trained: Trained, refit_seconds: float) -> StepResult:

@@ -131,9 +131,7 @@ def _marks(turn: dict[str, Any], field: str) -> dict[str, Any]:
         value = lookup(turn, name)
         flag = True if value in (None, "") else read_flag(value)
         if flag is None:
-            raise BadExample(
-                f"field '{field}.{name}': expected true or false, or 1 or 0; a turn is scored whole or not"
-            )
+            raise BadExample(f"field '{field}.{name}': expected true or false, or 1 or 0, for the whole turn")
         if not flag:
             marks["weight"] = 0
     if has_media(turn):

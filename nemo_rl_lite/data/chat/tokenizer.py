@@ -53,6 +53,13 @@ def new_tokens(config: PolicyConfig) -> dict[int, list[int]]:
     return _add_tokens(_stock_tokenizer(config), config.tokenizer.add_tokens)
 
 
+def with_added_tokens(name: str, texts: list[str]) -> PreTrainedTokenizerBase:
+    """Loads a tokenizer that the driver has checked already."""
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    _add_tokens(tokenizer, texts)
+    return tokenizer
+
+
 def load_tokenizer(config: PolicyConfig) -> PreTrainedTokenizerBase:
     tokenizer = _stock_tokenizer(config)
     texts = config.tokenizer.add_tokens

@@ -1,12 +1,14 @@
 """Runs vLLM as a generation engine. vLLM needs a process of its own, and is imported only there."""
 
 import os
+import tempfile
 import uuid
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
+from nemo_rl_lite.data.chat.tokenizer import with_added_tokens
 from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.generation.vllm.checksums import mismatched_tensors
@@ -33,6 +35,12 @@ def _device_options(config: EngineConfig) -> dict[str, Any]:
             "enable_sleep_mode": config.generation.colocated.enabled,
         }
     return {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": settings.cpu_kv_cache_mib * 2**20}
+
+
+def _resizing_options(config: EngineConfig) -> dict[str, Any]:
+    if config.vocabulary is None:
+        return {}
+    return {"hf_overrides": {"vocab_size": config.vocabulary}, "load_format": "dummy"}  # the first refit sets them
 
 
 def _refusal_reason(error: Exception) -> str:
@@ -64,7 +72,7 @@ class VllmEngine:
 
             self.llm = LLM(
                 config.model_name,
-                tokenizer=config.tokenizer_name,
+                tokenizer=self._tokenizer_name(),
                 skip_tokenizer_init=not config.generation.stop_strings,
                 dtype=str(config.dtype).removeprefix("torch."),
                 max_model_len=config.max_length,
@@ -78,12 +86,22 @@ class VllmEngine:
                 disable_log_stats=True,
                 use_tqdm_on_load=False,
                 **_device_options(config),
+                **_resizing_options(config),
             )
         except Exception as error:  # vLLM's refusals share no base class
             raise InputError(
                 f"vLLM cannot start: {_refusal_reason(error)}. logger.verbose=true shows its log, "
                 "and policy.generation.backend=transformers does without it"
             ) from None
+
+    def _tokenizer_name(self) -> str:
+        """Returns a name that vLLM can load the tokenizer by, with its added tokens."""
+        if not self.config.added_tokens:
+            return self.config.tokenizer_name
+        self._tokenizer_folder = tempfile.TemporaryDirectory()
+        tokenizer = with_added_tokens(self.config.tokenizer_name, self.config.added_tokens)
+        tokenizer.save_pretrained(self._tokenizer_folder.name)
+        return self._tokenizer_folder.name
 
     def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
         """Samples a completion for each request. Without `use_cache`, a fresh salt bypasses the prefix cache."""
@@ -98,7 +116,7 @@ class VllmEngine:
                 seed=request.seed,
                 max_tokens=request.max_new_tokens,
                 logprobs=0,  # only the sampled token's
-                ignore_eos=True,  # or vLLM would add the EOS ids of generation_config.json to ours
+                ignore_eos=True,  # `stop_ids` has them all, and is the same for every backend
                 stop_token_ids=self.config.stop_ids,
                 stop=stop_strings,
                 detokenize=bool(stop_strings),
