@@ -145,8 +145,11 @@ class ChatTemplate:
         changes = [{"arguments_as_text": as_text, "null_beside_calls": null} for as_text, null in forms]
         self._adopt_first(changes, calls, 0, 1)
 
-        unlinked = [probes.user(), probes.calling(probes.call("f", "a", None)), {"role": "tool", "content": mark(0)}]
-        self._adopt_first([{}, {"needs_links": True}], unlinked, 0)
+        for call_id in (None, probes.CALL_ID):
+            call = probes.calling(probes.call("f", "a", call_id))
+            self._adopt_first(
+                [{}, {"needs_links": True}], [probes.user(), call, {"role": "tool", "content": mark(0)}], 0
+            )
 
         systems = [{"role": "system", "content": mark(number)} for number in (0, 1)]
         self._adopt_first([{}, {"one_system_turn": True}], [*systems, probes.user()], 0, 1)
