@@ -4,14 +4,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_rl_lite.data import notes
 from nemo_rl_lite.data.chat.messages import (
     SHAPE,
     Message,
     Tools,
-    as_standard_tool,
     decoded,
-    is_bare_tool,
     is_transcript,
     read_conversation,
     read_messages,
@@ -29,7 +26,6 @@ class Example:
     answer: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     replies_in_prompt: range = range(0)  # which of the assistant's turns, counted from 0, a prompt column gave
-    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -211,13 +207,11 @@ def read_example(row: Any, shape: Shape | None, system_prompt: str | None) -> Ex
         context.insert(0, {"role": "system", "content": system})
     if not context:
         raise BadExample("has only a reply, and nothing that it answers")
-    tools = fields.tools()
     return Example(
         context=context,
         replies=replies,
-        tools=[as_standard_tool(tool) for tool in tools] or None,
+        tools=fields.tools() or None,
         answer=fields.text("answer"),
         template_kwargs=fields.template_kwargs(),
         replies_in_prompt=fields.replies_in_prompt,
-        notes=(notes.TOOLS_WRAPPED,) if any(map(is_bare_tool, tools)) else (),
     )

@@ -185,7 +185,6 @@ class Recorder:
         if isinstance(example, Text):
             turns = [{"role": "assistant", "content": text} for text in example.replies[:used]]
         else:
-            yield from example.notes
             turns = [turn for turn in (*example.context, *example.replies[:used]) if "tool_calls" not in turn]
         for role, part in (("user", "prompt"), ("assistant", "reply")):
             if any(turn["role"] == role and not turn["content"].strip() for turn in turns):

@@ -145,11 +145,11 @@ class Oracle:
         return None
 
 
-def check_turn(oracle, encoder, context, reply, tools, prompt_ids, reply_ids):
+def check_turn(oracle, encoder, context, reply, tools, prompt_ids, reply_ids, may_think=False):
     tokenizer = oracle.tokenizer
     prompt, text = tokenizer.decode(prompt_ids), tokenizer.decode(reply_ids)
     switches = [{}]
-    if "THOUGHT" in json.dumps(reply):
+    if may_think:
         switches += [{"enable_thinking": True}, {"thinking": True}]
     options = next((own for own in switches if prompt in oracle.prompts(context, tools, **own)), None)
     assert options is not None, f"the prompt is not the one of inference: {prompt!r}"
@@ -203,10 +203,12 @@ def check_case(oracle, encoder, algorithm, messages, tools):
         return "right"
     spans = list(scored_spans(example))
     for (before, reply), (prompt_ids, reply_ids) in zip(turns, spans, strict=True):
-        like_chosen = reply | {"mode": words(last)[0][:7]} if algorithm == "dpo" else reply  # a pair shares its prompt
-        check_turn(oracle, encoder, before, like_chosen, tools, prompt_ids, reply_ids)
+        may_think = "THOUGHT" in json.dumps(last if algorithm == "dpo" else reply)  # a pair shares its prompt
+        check_turn(oracle, encoder, before, reply, tools, prompt_ids, reply_ids, may_think)
     if algorithm == "sft":
         terminators = {next(token for token in ids if token in encoder.stop_ids) for _, ids in spans}
+        for own in spellings(messages):
+            terminators -= set(oracle.ids(oracle.render(own, tools))[-2:])  # the stock template's own last word
         theirs = oracle.trls_control_tokens(messages, tools)
         assert theirs is None or terminators <= theirs, oracle.tokenizer.decode(list(terminators - theirs))
     return "right"
@@ -251,7 +253,7 @@ def test_every_case_is_right_or_cannot_be_written_and_the_manual_has_the_counts(
             outcomes = sweep(name, special_tags=True)
             assert index % 4 or sweep(name, special_tags=False) == outcomes
         except AssertionError as error:
-            failures[name] = f"{str(error)[:300]} {getattr(error, '__notes__', '')}"
+            failures[name] = f"{str(error)[:230]!r} {getattr(error, '__notes__', '')}"
             continue
         assert {outcomes[algorithm, "several turns"] for algorithm in BUILDERS} == {"right"}, name
         counts.update(outcomes.values())

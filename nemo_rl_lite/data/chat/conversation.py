@@ -106,6 +106,8 @@ def encode_conversation(
     """Tokenizes a conversation, with the assistant's turns at the indices `scored` scored."""
     messages = encoder.escaped(messages)
     tools = encoder.escaping.other(tools)
+    for index in scored:
+        encoder.writer.check(messages[index], tools)
     if len(scored) > 1:
         noted = len(encoder.notes)
         sequence = _as_one_sequence(encoder, messages, scored, tools)

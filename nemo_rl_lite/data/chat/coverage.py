@@ -13,6 +13,7 @@ from nemo_rl_lite.data.chat import probes
 from nemo_rl_lite.data.chat.messages import Message, Tools, reasoning_of
 from nemo_rl_lite.data.chat.template import ChatTemplate
 from nemo_rl_lite.data.readers.rows import BadExample
+from nemo_rl_lite.utils.errors import InputError
 
 REASONING = "reasoning"
 _BESIDE_CALL = "text beside a tool call"
@@ -24,6 +25,9 @@ class _Turn(NamedTuple):
     has_text: bool
     calls: int
     has_reasoning: bool
+
+
+_USER = _Turn("user", has_text=True, calls=0, has_reasoning=False)
 
 
 def _outline(message: Message, with_reasoning: bool) -> _Turn:
@@ -76,7 +80,7 @@ class Coverage:
         return self._missing(tuple(turns), len(tools or ()), is_prompt, json.dumps(template.kwargs, default=str))
 
     def missing_in_reply(self, template: ChatTemplate, reply: Message, tools: Tools) -> frozenset[str]:
-        turns = [_Turn("user", True, 0, False), _outline(reply, with_reasoning=True)]
+        turns = [_USER, _outline(reply, with_reasoning=True)]
         missing = self._lookup(template, turns, tools, is_prompt=False)
         return missing - {"tools", "user turns"}  # those are the prompt's to write
 
@@ -84,6 +88,8 @@ class Coverage:
         """Earlier turns' reasoning does not count: the model does not see it at inference either."""
         turns = [_outline(message, with_reasoning=False) for message in context]
         missing = self._lookup(template, turns, tools, is_prompt=True)
+        if "user turns" in missing and self._lookup(template, [_USER], None, is_prompt=True):
+            raise InputError("policy.tokenizer: the chat template leaves the user's text out")
         if _BESIDE_CALL not in missing:
             return missing
         # gpt-oss takes such text for reasoning: it writes it in the latest turn, and later drops it.

@@ -204,17 +204,3 @@ def read_conversation(value: Any, field: str) -> list[Message]:
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = decoded(value, field)
     return read_messages(value, field, role_of_text="assistant" if is_transcript(value) else "user")
-
-
-def is_bare_tool(tool: dict[str, Any]) -> bool:
-    return "name" in tool and not isinstance(tool.get("function"), dict)
-
-
-def as_standard_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Wraps a bare schema, as in OpenAI's `functions` or Anthropic's tools, in the form that templates take."""
-    if not is_bare_tool(tool):
-        return tool
-    renamed = {"input_schema": "parameters", "inputSchema": "parameters"}
-    function = {renamed.get(key, key): value for key, value in tool.items() if key != "type" and value is not None}
-    function.setdefault("description", "")
-    return {"type": "function", "function": function}

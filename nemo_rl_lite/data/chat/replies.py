@@ -37,23 +37,27 @@ class ReplyWriter:
     def prompt(self, messages: list[Message], tools: Tools) -> PromptText:
         return PromptText(messages, tools, self.template.render(messages, tools, is_prompt=True))
 
+    def check(self, reply: Message, tools: Tools) -> None:
+        """Refuses a reply with a part that cannot be written. Reasoning can be, between the template's own tags."""
+        missing = self.coverage.missing_in_reply(self.template, reply, tools)
+        refuse_missing(missing - {REASONING})
+        if missing and not tags_in_template(self.template.source):
+            refuse_missing(frozenset(reply.keys() & set(REASONING_FIELDS)))
+
     def write(self, prompt: PromptText, reply: Message, next_role: str | None = None) -> str:
         """Returns the reply's text with its terminator. That is the template's own, wherever it is usable."""
-        missing = self.coverage.missing_in_reply(self.template, reply, prompt.tools)
-        refuse_missing(missing - {REASONING})
-        text = self._body(prompt, reply, loses_reasoning=REASONING in missing)
+        self.check(reply, prompt.tools)
+        text = self._body(prompt, reply)
         header = self.markup.header_after_reply
         if header and text.endswith(header):
             self.template.notes.append(notes.HEADER_CUT)
             text = text.removesuffix(header)
         return self._terminated(text, next_role or ("tool" if "tool_calls" in reply else "user"))
 
-    def _body(self, prompt: PromptText, reply: Message, loses_reasoning: bool) -> str:
+    def _body(self, prompt: PromptText, reply: Message) -> str:
         field_is_new = "reasoning" in reply or not reply.keys() & set(self.template.dialect.reasoning_fields)
         if reasoning_of(reply) and field_is_new:
             self.template.notes.append(notes.REASONING_PLACED)
-        if loses_reasoning and not tags_in_template(self.template.source):
-            refuse_missing(frozenset([REASONING]))
         if self.tags is None:
             return self._own(prompt, reply) or self._after_opening(prompt, reply)
 
@@ -68,7 +72,9 @@ class ReplyWriter:
                 "a reply has reasoning, but the prompt closes the reasoning block; "
                 "switch thinking on in policy.tokenizer.chat_template_kwargs"
             )
-        needs_block = bool(parts.reasoning) and (inline is not None or loses_reasoning)
+        needs_block = bool(parts.reasoning) and (
+            inline is not None or tags_in_template(self.template.source) is not None
+        )
         for index, candidate in enumerate(self._forms(reply, inline)):
             text = self._own(prompt, candidate)
             has_block = self.tags.closing in text and parts.reasoning.strip() in text

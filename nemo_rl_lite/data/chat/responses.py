@@ -14,7 +14,7 @@ _UNKNOWN_TOOL = "tool"
 
 def _called_name(reply: str, result: Message, tools: Tools) -> str:
     """Returns the result's name, or else that of the tool which the reply mentions last."""
-    names = [str(tool.get("function", {}).get("name", "")) for tool in tools or ()]
+    names = [str((tool.get("function") or tool).get("name", "")) for tool in tools or ()]
     mentioned = [name for name in names if name and name in reply]
     return result.get("name") or max(mentioned, key=lambda name: (reply.rindex(name), len(name)), default=_UNKNOWN_TOOL)
 

@@ -26,6 +26,7 @@ class Dialect:
     null_beside_calls: bool = False  # it writes a turn's calls only if its content is None
     needs_links: bool = False  # each call needs an id, and each result its call's id and name
     one_system_turn: bool = False
+    dumps_tools: bool = False  # it writes any schema whole, so a bare one needs no wrapping
 
 
 def _joined_system_turns(messages: list[Message]) -> list[Message]:
@@ -68,9 +69,20 @@ def _with_calls_for(dialect: Dialect, message: Message) -> Message:
 
 def _with_reasoning_for(dialect: Dialect, message: Message) -> Message:
     given = [field for field in REASONING_FIELDS if field in message]
-    if not given or not dialect.reasoning_fields or given[0] in dialect.reasoning_fields:
+    wanted = dialect.reasoning_fields or REASONING_FIELDS[:1]  # some read it only once thinking is switched on
+    if not given or given[0] in wanted:
         return message
-    return message | {dialect.reasoning_fields[0]: message[given[0]]}
+    return message | {wanted[0]: message[given[0]]}
+
+
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    """Wraps a bare schema, as in OpenAI's `functions` or Anthropic's tools, in the standard form."""
+    if "name" not in tool or isinstance(tool.get("function"), dict):
+        return tool
+    renamed = {"input_schema": "parameters", "inputSchema": "parameters"}
+    function = {renamed.get(key, key): value for key, value in tool.items() if key != "type" and value is not None}
+    function.setdefault("description", "")
+    return {"type": "function", "function": function}
 
 
 class ChatTemplate:
@@ -92,6 +104,9 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Tools, is_prompt: bool = False) -> str:
         """Renders a conversation. A prompt ends where the model starts its reply."""
+        if tools and not self.dialect.dumps_tools and tools != list(map(_wrapped, tools)):
+            self.notes.append(notes.TOOLS_WRAPPED)
+            tools = list(map(_wrapped, tools))
         options = {"tools": tools, **self.kwargs} if tools else self.kwargs
         messages = self._adapted(messages)
         try:
@@ -138,7 +153,9 @@ class ChatTemplate:
     def _find_dialect(self) -> None:
         """Departs from the standard form only where the template loses something without that, and not with it."""
         fields = tuple(filter(self._reads_reasoning_from, REASONING_FIELDS))
-        self.dialect = Dialect(reasoning_fields=fields)
+        self.dialect = Dialect(reasoning_fields=fields, dumps_tools=True)
+        written = self.probe([probes.user()], [{"name": mark(0), "input_schema": {"title": mark(1)}}])
+        self.dialect = replace(self.dialect, dumps_tools=mark(0) in written and mark(1) in written)
 
         calls = [probes.user(), probes.calling(probes.call(mark(0), mark(1)))]
         forms = product((False, True), repeat=2)
