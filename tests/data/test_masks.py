@@ -18,10 +18,9 @@ FORGETFUL = CHATML.replace("m.content", "m.content if loop.last else m.content.s
 NO_MARKERS = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
 TEMPLATES = {"chatml": (CHATML, "{}<|im_end|>\n"), "rewrites earlier turns": (FORGETFUL, "{}<|im_end|>\n")}
 TEMPLATES |= {"no markers": (NO_MARKERS, "{}\n<|im_end|>"), "none": (None, " {}<|im_end|>")}
-SAID = st.lists(st.sampled_from(["Hello", " there", "\n", "é", "12", "hm</think>"]), min_size=1, max_size=4).map(
-    "".join
-)
-CONVERSATIONS = st.lists(st.tuples(SAID, SAID), min_size=1, max_size=4).map(
+SAID = st.lists(st.sampled_from(["Hello", " there", "\n", "é", "12"]), min_size=1, max_size=4).map("".join)
+REPLY = st.tuples(st.sampled_from(["", "<think>hm</think>"]), SAID).map("".join)
+CONVERSATIONS = st.lists(st.tuples(SAID, REPLY), min_size=1, max_size=4).map(
     lambda pairs: [
         {"role": role, "content": text}
         for pair in pairs

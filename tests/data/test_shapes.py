@@ -164,7 +164,9 @@ def test_several_turns_score_all_of_the_assistants_or_the_last(tmp_path, row):
     path, between = write_jsonl(tmp_path / "a.jsonl", [row]), ids(chatml(("user", "c")))
     prompt, first, last = ids(chatml(("system", "s"), ("user", "a"))), reply_ids("b"), reply_ids("d")
     mask = [True] * len(first) + [False] * len(between) + [True] * len(last)
-    assert load(path, algorithm="sft").train[0] == Group(prompt, [first + between + last], [mask], separable=True)
+    whole = Group(prompt, [first + between + last], [mask], separable=True)
+    assert load(path, algorithm="sft", scored_turns="all").train[0] == whole
+    assert (load(path, algorithm="sft").train[0] == whole) == ("prompt" not in row)
     assert load(path, algorithm="sft", last_turn_only=True).train[0] == Group(
         prompt + first + between, [last], [[True] * len(last)], separable=True
     )

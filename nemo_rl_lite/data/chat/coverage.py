@@ -73,7 +73,7 @@ class Coverage:
         rendering = template.probe(skeleton.messages, skeleton.tools, is_prompt)
         if not rendering:  # the real conversation is refused too, with the template's own reason
             return frozenset()
-        written = set(_MARKS.findall(rendering))
+        written = set(_MARKS.findall(rendering.lower()))
         return frozenset(part for mark, part in skeleton.parts.items() if mark not in written)
 
     def _lookup(self, template: ChatTemplate, turns: list[_Turn], tools: Tools, is_prompt: bool) -> frozenset[str]:
