@@ -76,7 +76,7 @@ def test_a_reply_has_one_block_of_the_models_own_tokens(read, name, special_tags
     "reply", ["<think>a", "<think>a</think><think>b</think>c", "So <think>a</think>b", "a</think></think>"]
 )
 def test_a_malformed_block_is_refused(read, reply):
-    with pytest.raises(InputError, match="line 1: .*one whole <think>"):
+    with pytest.raises(InputError, match=r"line 1: .*one whole <think>"):
         read(family_tokenizer("qwen3"), [user("q"), assistant(reply)])
 
 
