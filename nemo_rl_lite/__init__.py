@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from nemo_rl_lite.cli.load import load_config
     from nemo_rl_lite.config.schema import AlgorithmSettings
     from nemo_rl_lite.loss import LossInput, LossOutput
+    from nemo_rl_lite.rollout.rewards.builtin import math_reward
     from nemo_rl_lite.runner.api import Result, evaluate, run
     from nemo_rl_lite.runner.reports import write_report
     from nemo_rl_lite.utils.errors import InputError, RunError
@@ -22,6 +23,7 @@ __all__ = [
     "RunError",
     "evaluate",
     "load_config",
+    "math_reward",
     "register_algorithm",
     "register_environment",
     "register_loss",
@@ -33,6 +35,7 @@ _HOMES = {
     "utils.errors": ("InputError", "RunError"),
     "utils.user_code": ("register_environment", "register_loss", "register_reward"),
     "loss": ("LossInput", "LossOutput"),
+    "rollout.rewards.builtin": ("math_reward",),
     "runner.reports": ("write_report",),
     "runner.api": ("Result", "evaluate", "run"),
     "cli.load": ("load_config",),

@@ -26,7 +26,6 @@ from nemo_rl_lite.utils.errors import RunError, WorkerLost, summarize
 from nemo_rl_lite.utils.terminal import say, warn
 
 GREEDY = Sampling(temperature=0)
-CHECKED_ANSWERS = 32  # at start-up; parsing one takes milliseconds
 _LISTED_TENSORS = 8
 
 
@@ -55,8 +54,10 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         return PromptBuilder(config.algorithm, needs_answers)
 
     def prepare(self, job: Job) -> None:
-        self._rewards.check_answers(job.dataset.train[:CHECKED_ANSWERS])
         self.engine_spec = choose_engines(self.config.cluster, self._generation, self.config.overlaps_sampling)
+        if not job.evaluates:
+            self._rewards.check_answers(job.dataset.train)
+        self._rewards.check_answers(job.dataset.validation)
 
     def start(self, job: Job, cluster: Cluster) -> None:
         assert cluster.engines

@@ -1,76 +1,48 @@
 """Defines the built-in rewards. Each returns 1 or 0."""
 
-import functools
-import logging
 import re
 from collections.abc import Callable
-from typing import Any
 
-# The answer follows the last of these.
-_ANSWER_MARKER = re.compile(
-    r"^####(?=[ \t]*\S+[ \t]*$)"  # GSM8K's marker
-    r"|<answer>"  # R1's tag
-    r"|^[ \t*]*(?:final answer|answer|a)\**:",  # a line such as "Answer: 4" or "A: 4"
-    re.IGNORECASE | re.MULTILINE,
-)
-_DELIMITER_OR_WORD = re.compile(r"\$|\\boxed|\\\[|\\\(|(?<![\\a-z])[a-z]{2,}\s", re.IGNORECASE)
-# Signs that math-verify misreads, and their replacements.
-_SIGNS = {
-    "\N{MINUS SIGN}": "-",
-    r"-\$(?=\d)": "-",
-    r"(\A\s*|[a-z]{2} )\+(?=\d)": r"\1",
-}
+from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, call_within, can_set_time_limit
+from nemo_rl_lite.rollout.rewards.math.answers import is_right
+from nemo_rl_lite.rollout.rewards.reasoning import after_reasoning, with_think_tags
 
-
-def _final_answer(text: str) -> str:
-    """Returns what follows the last answer marker, or the whole text if it has none."""
-    markers = list(_ANSWER_MARKER.finditer(text))
-    if not markers:
-        return text
-    after_marker = text[markers[-1].end() :]
-    answer = after_marker.partition("</answer>")[0].strip()
-    first_line = answer.partition("\n")[0]
-    if len(first_line.split()) <= 3 and re.search(r"\d", first_line):  # a longer line only begins the answer
-        return first_line
-    return answer
-
-
-def _parse(text: str) -> list[Any]:
-    import math_verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limit is off; ours is on
-    for sign, replacement in _SIGNS.items():
-        text = re.sub(sign, replacement, text)
-    return math_verify.parse(text, parsing_timeout=None)
-
-
-@functools.lru_cache(maxsize=4096)
-def parse_gold(answer: str) -> list[Any]:
-    """Parses an example's answer for math-verify. The result is empty if the answer holds no mathematics."""
-    text = _final_answer(answer).strip()
-    if not _DELIMITER_OR_WORD.search(text + " "):  # a bare formula, which math-verify reads only between delimiters
-        text = f"${text}$"
-    return [value for value in _parse(text) if not isinstance(value, str)]
+MATH_REWARD_SECONDS = 30.0  # outside a run, which has reward_timeout_seconds
 
 
 def math(completion: str, answer: str) -> float:
-    """Returns 1 if the completion's final answer is mathematically equal to `answer`."""
-    import math_verify
+    """Returns 1 if the completion's final answer is mathematically equal to `answer`. It has no time limit."""
+    return float(is_right(completion, answer))
 
-    text = _final_answer(completion)
-    if "\\boxed" in completion and "\\boxed" not in text:  # a box outranks a marker
-        text = completion
-    return float(math_verify.verify(parse_gold(answer), _parse(text), timeout_seconds=None))
+
+def math_reward(completion: str, answer: str) -> float:
+    """Returns 1.0 if the completion's final answer is mathematically equal to `answer`, and else 0.0.
+
+    This is the `math` reward. Only what follows the reasoning counts, and unfinished reasoning scores 0. In the main
+    thread, a comparison that takes over 30 seconds scores 0.
+    """
+    answer = str(answer)  # a column of answers often holds numbers
+    if not can_set_time_limit():
+        return math(completion, answer)
+    reward = call_within(MATH_REWARD_SECONDS, math, (completion, answer))
+    return 0.0 if reward is TIMED_OUT else reward
 
 
 def exact_match(completion: str, answer: str) -> float:
-    """Returns 1 if the completion equals `answer`, apart from surrounding whitespace."""
-    return float(completion.strip() == answer.strip())
+    """Returns 1 if the completion, or what follows its reasoning, is `answer`, apart from surrounding whitespace."""
+    final = after_reasoning(completion).strip() or None
+    return float(answer.strip() in (completion.strip(), final))
 
 
-def has_format(pattern: re.Pattern[str], completion: str) -> float:
-    """Returns 1 if the whole completion matches `pattern`."""
-    return float(pattern.fullmatch(completion) is not None)
+def has_format(pattern: re.Pattern[str], completion: str, may_lack_opener: bool = True) -> float:
+    """Returns 1 if the whole completion matches `pattern`, in which <think> stands for any family's marker.
+
+    With `may_lack_opener`, a block that is closed but never opened is taken to have been opened by the prompt.
+    """
+    respelled = with_think_tags(completion)
+    if may_lack_opener and "</think>" in respelled and "<think>" not in respelled:
+        respelled = "<think>" + respelled
+    return float(any(pattern.fullmatch(text) for text in (completion, respelled)))
 
 
 COMPARING: dict[str, Callable[[str, str], float]] = {"math": math, "exact_match": exact_match}

@@ -23,14 +23,20 @@ class _OutOfTime(BaseException):
     """Interrupts a call. It is not an Exception, so that the function's own handlers let it pass."""
 
 
-def _call_within(seconds: float, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def can_set_time_limit() -> bool:
+    """Whether `call_within` may be used: only the main thread receives signals, and a process has one timer."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    return is_main_thread and signal.getitimer(signal.ITIMER_REAL)[0] == 0
+
+
+def call_within(seconds: float, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Calls a function, and returns TIMED_OUT if it takes over `seconds`.
 
     A signal interrupts it, since a thread cannot be stopped. The signal repeats, in case the function swallows one.
     """
 
     def interrupt(_: int, frame: FrameType | None) -> None:
-        if frame and frame.f_code is not _call_within.__code__:  # otherwise the function has just returned
+        if frame and frame.f_code is not call_within.__code__:  # otherwise the function has just returned
             raise _OutOfTime
 
     previous = signal.signal(signal.SIGALRM, interrupt)
@@ -72,7 +78,7 @@ class Function:
         results = []
         for place, arguments in calls:
             with self._naming_failures(place):
-                results.append(_call_within(self.seconds, self.function, arguments))
+                results.append(call_within(self.seconds, self.function, arguments))
         if not any(inspect.isawaitable(result) for result in results):
             return results
         places = [place for place, _ in calls]

@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_lite.config.rollout import RolloutSettings
@@ -13,8 +13,8 @@ from nemo_rl_lite.data.chat.messages import Message
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards import builtin
 from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
+from nemo_rl_lite.rollout.rewards.math.gold import check_gold_answers
 from nemo_rl_lite.utils.errors import InputError, RunError
-from nemo_rl_lite.utils.terminal import warn
 from nemo_rl_lite.utils.user_code import REGISTERED, find_function
 
 
@@ -32,7 +32,8 @@ def _format_reward(pattern: str, section: str) -> Callable[[str, str], float]:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
         raise InputError(f"{section}.format_pattern: not a regular expression: {error}") from None
-    return lambda completion, _: builtin.has_format(compiled, completion)
+    # A run puts the tag that the prompt opened in front, so a tag that is still missing is the model's omission.
+    return lambda completion, _: builtin.has_format(compiled, completion, may_lack_opener=False)
 
 
 def _as_float(value: Any, function: Function, place: str) -> float:
@@ -65,23 +66,10 @@ class WeightedRewards:
         self._weights = config.reward_weights or [1.0] * len(self.names)
         self._builtin_names = [text for text in config.rewards if text in builtins]
 
-    def _unreadable_answers(self, prompts: Sequence[Prompt]) -> list[str]:
-        """Describes each answer that the math reward could never match."""
-        if "math" not in self._builtin_names:
-            return []
-        parser = replace(self._functions["math"], function=builtin.parse_gold)
-        parsed = parser.call_all([(prompt.place, (prompt.answer,)) for prompt in prompts])
-        return [
-            f"{prompt.place}: the math reward finds no number or formula in the answer {prompt.answer!r:.60}"
-            for prompt, values in zip(prompts, parsed, strict=True)
-            if values is TIMED_OUT or not values
-        ]
-
     def check_answers(self, prompts: Sequence[Prompt]) -> None:
-        """Raises if the math reward is in use and cannot read most of the answers."""
-        problems = self._unreadable_answers(prompts)
-        if len(problems) > len(prompts) / 2:
-            raise InputError(f"{problems[0]}, nor in most others; {self._key} names other rewards, such as exact_match")
+        """Reports the answers that the math reward finds ambiguous or cannot read, and raises if it reads few."""
+        if "math" in self._builtin_names:
+            check_gold_answers(prompts, self._functions["math"], self._key)
 
     def _arguments(self, name: str, prompt: Prompt, messages: list[Message], text: str) -> tuple[Any, ...]:
         if name in self._builtin_names:
@@ -91,11 +79,6 @@ class WeightedRewards:
 
     def score(self, replies: Sequence[tuple[Prompt, list[Message], str]]) -> list[Reward]:
         """Scores each reply, given as its example, the messages before it, and its text."""
-        distinct_prompts = {prompt.place: prompt for prompt, _, _ in replies}
-        problems = self._unreadable_answers(list(distinct_prompts.values()))
-        if problems:
-            warn(f"{len(problems)} example(s) can only score 0; the first: {problems[0]}")
-
         parts: list[dict[str, float]] = [{} for _ in replies]
         timeouts = [0] * len(replies)
         for name, function in self._functions.items():
