@@ -46,11 +46,34 @@ def test_wrong_answers_score_zero(completion, answer):
     assert builtin.math(completion, answer) == 0
 
 
-def test_exact_match_and_format():
+def test_exact_match():
     assert [builtin.exact_match(text, "Paris") for text in (" Paris\n", "paris", "Paris.")] == [1, 0, 0]
-    pattern = re.compile(GRPOSection().format_pattern, re.DOTALL)
-    texts = "<think>a\nb</think>\n<answer>4</answer>", "<answer>4</answer>", "<think>a</think><answer>4</answer> more"
-    assert [builtin.has_format(pattern, text) for text in texts] == [1, 0, 0]
+    assert [builtin.exact_match(text, "Paris") for text in ("<think>Lyon?</think>\nParis", "<think>Paris")] == [1, 0]
+
+
+@pytest.mark.parametrize("saved", [{}, {"format_pattern": r"\s*<think>.+?</think>\s*<answer>.+?</answer>\s*"}])
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("<think>a\nb</think>\n<answer>4</answer>", 1),
+        ("<think>1 < 2</think><answer>x > 1</answer>", 1),
+        ("Three and one.</think><answer>4</answer>", 1),
+        ("[THINK]a[/THINK]<answer>4</answer>", 1),
+        ("<|channel>thought\na<channel|><answer>4</answer>", 1),
+        ("<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|><answer>4</answer>", 1),
+        ("<answer>4</answer>", 0),
+        ("<think>a</think><answer>4</answer> more", 0),
+        ("<think>\n</think><answer>4</answer>", 0),
+        ("<think>\n<think>a</think><answer>4</answer>", 0),
+        ("a</think>b</think><answer>4</answer>", 0),
+        ("<think>a</think><think>b</think><answer>4</answer>", 0),
+        ("<think>a</think><answer>3</answer><answer>4</answer>", 0),
+        ("<think><answer>3</answer></think><answer>4</answer>", 0),
+    ],
+)
+def test_the_default_format_has_each_tag_once(saved, completion, expected):
+    pattern = re.compile(GRPOSection(**saved).format_pattern, re.DOTALL)
+    assert builtin.has_format(pattern, completion) == expected
 
 
 def test_a_reward_is_refused_off_the_main_thread_before_any_call():
@@ -69,4 +92,4 @@ def test_the_math_reward_agrees_with_gsm8ks_own_flags():
             solutions += [(value, example["ground_truth"]) for value in example.values() if isinstance(value, dict)]
     agreed = sum(builtin.math(one["solution"], truth) == one["is_correct"] for one, truth in solutions)
     print(f"{agreed} of {len(solutions)}")
-    assert agreed >= 0.99 * len(solutions)
+    assert agreed == len(solutions)

@@ -66,6 +66,8 @@ VALUES = [
     (r"8\,\mathrm{m/s}^2", "8", "2"),
     ("8 m", "8 meters", "8 cm"),
     ("8 square feet", r"8\text{ ft}^2", "64"),
+    (r"8\text{ cm}^2", "8 square centimeters", r"8\text{ cm}^3"),
+    ("8 (meters)", "8", "8 (miles)"),
     ("8 apples", "8", "9 apples"),
     (r"40^\circ", "40 degrees", "40%"),
     ("4:30", "04:30", "2:15"),
@@ -76,6 +78,7 @@ VALUES = [
     # separators
     ("3 750", "3,750", "753"),
     (r"3,\!750", "3{,}750", "750"),
+    (r"2,\! 000,\! 500", "2000500", "500"),
     (r"1\,000\,000", "1.000.000", "1"),
     ("1,00,000", "100000", "0"),
     (r"\frac{1,000}{3}", "1000/3", "1/3"),
@@ -93,6 +96,8 @@ VALUES = [
     ("x=1, y=2", "1, 2", "2, 1"),
     ("[0, 1)", r"0 \le x < 1", "(0, 1)"),
     (r"(-\infty,1)\cup(2,\infty)", "x<1 or x>2", "(1,2)"),
+    (r"\{x \mid x > 2\}", r"(2, \infty)", "x < 2"),
+    (r"E_1 + L_{\odot}", r"L_\odot + E_{1}", r"E_2 + L_{\odot}"),
     ("x > 2", "2x > 4", r"x \ge 2"),
     ("x+y=0", "y=-x", "0"),
     ("x=3", "3", "y=3"),
@@ -156,6 +161,13 @@ def test_only_what_follows_the_reasoning_counts(opener, closer):
         ("Answer: 15 boxes * 2 eggs = 30 eggs", "30", "15"),
         ("Answer:\n1. Take 15.\n2. Double it to get 30.", "30", "1"),
         ("<answer>\n15 + 5 = 20\n20 + 10 = 30\n</answer>", "30", "20"),
+        ("It takes 10 minutes + 20 minutes = <<10+20=30>>30 minutes", "30", "20"),
+        ("That is $15/month x 2 months = $30/year.", "30", "2"),
+        ("So 3 / 10 x 100% = 30% are red.", "30", "100"),
+        ("After 2 days, 30 eggs are left.", "30", "2"),
+        ("\\boxed{\\text{There are } 30 \\text{ ways}}", "30", "0"),
+        ("He spends 2$ on tea, and has 30$ left.", "30", "2"),
+        ("<answer>\n30\nChecked 2 times.\n</answer>", "30", "2"),
         ("It is 30, not 2.", "30", "2"),
         ("She has **30 eggs** after 2 days.", "30", "2"),
         ("It's $2 each, so she pays $30.", "30", "2"),
@@ -212,7 +224,12 @@ def test_a_gold_answer_may_be_a_number_or_a_whole_reply():
 
 @pytest.mark.parametrize(
     "completion",
-    ["\\boxed{9^{9^{9^{9}}}}", "1e999999999", "(10^{9})!", *[piece * 20_000 for piece in ("1 ", "{", "$a", "Answer: ")]],
+    [
+        "\\boxed{9^{9^{9^{9}}}}",
+        "1e999999999",
+        "(10^{9})!",
+        *[piece * 20_000 for piece in ("1 ", "{", "$a", "Answer: ")],
+    ],
     ids=lambda completion: completion[:20],
 )
 def test_a_degenerate_reply_is_quick_in_any_thread(completion):

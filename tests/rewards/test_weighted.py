@@ -1,5 +1,4 @@
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -18,7 +17,7 @@ def score(tmp_path, monkeypatch):
 
     def run(body, *completions, head="def f(prompt, completion, row):", **settings):
         (tmp_path / "mine.py").write_text(f"import asyncio, numpy, time\n{head}\n    {body}\n")
-        rewards = WeightedRewards(GRPOSection(**{"rewards": ["mine.py:f"]} | settings))
+        rewards = WeightedRewards(GRPOSection(**{"rewards": ["mine.py:f"]} | settings), "grpo")
         return rewards.score([(PROMPT, MESSAGES, completion) for completion in completions or ["4"]])
 
     return run
@@ -52,14 +51,14 @@ def test_a_reward_that_hangs_scores_zero_and_is_counted(score, body):
     assert score(body, reward_timeout_seconds=0.1) == [Reward(0, {"f": 0}, 1)]
 
 
-def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(caplog):
-    rewards, odd = WeightedRewards(GRPOSection()), replace(PROMPT, answer="Paris", place="line 9")
-    rewards.check_answers([PROMPT, odd, PROMPT])
-    assert [one.total for one in rewards.score([(prompt, MESSAGES, "4") for prompt in (odd, odd, PROMPT)])] == [0, 0, 1]
-    (warning,) = caplog.records
-    assert warning.levelname == "WARNING"
-    assert warning.message.startswith("1 example")
-    assert "line 9" in warning.message
+def test_in_a_run_the_model_cannot_omit_the_opening_tag(score):
+    reply = "a</think><answer>4</answer>"
+    assert [one.total for one in score("pass", "<think>\n" + reply, reply, rewards=["format"])] == [1, 0]
+
+
+def test_a_pattern_of_ones_own_is_kept(score):
+    settings = {"rewards": ["format"], "format_pattern": r"(\[THINK\].\[/THINK\])+"}
+    assert [one.total for one in score("pass", "[THINK]a[/THINK][THINK]b[/THINK]", "a", **settings)] == [1, 0]
 
 
 def test_a_tower_of_powers_does_not_hang_the_math_reward(score):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nemo_rl_lite.rollout.rewards.math.extraction import FinalAnswer, find_final_answer
 from nemo_rl_lite.rollout.rewards.math.notation import as_latex, tidy, without_text_commands
 from nemo_rl_lite.rollout.rewards.math.parsing import PLAIN_NUMBER, parse
-from nemo_rl_lite.rollout.rewards.math.units import split_unit
+from nemo_rl_lite.rollout.rewards.math.units import is_arithmetic, split_unit
 from nemo_rl_lite.rollout.rewards.reasoning import after_reasoning
 
 _CHOICE = re.compile(r"(?:\\text\{ ?)?\(?([A-E])\) ?\}? +(?![-+*/^=,(]\D|\\(?:cdot|times))(.+)")  # such as "(C) 12"
@@ -23,6 +23,9 @@ class Answer:
 
 def _read_formula(found: FinalAnswer, formula: str) -> Answer:
     formula = tidy(formula)
+    calculation, _, result = formula.rpartition("=")
+    if is_arithmetic(calculation) and re.search(r"\d", result):
+        formula = result.strip()
     choice = _CHOICE.fullmatch(formula)
     readings, unit = split_unit(choice[2] if choice else formula)
     if choice:

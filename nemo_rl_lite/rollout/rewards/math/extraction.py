@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from nemo_rl_lite.rollout.rewards.math.notation import without_text_commands
 from nemo_rl_lite.rollout.rewards.math.units import UNIT
 from nemo_rl_lite.rollout.rewards.math.words import FILLER, brace_groups, find_words, mask_latex
 
@@ -22,16 +23,16 @@ _LABEL = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _BREAK = re.compile(
-    r"\n|[.!?](?=\s|$)(?<![\d)]!)|(?<=\d!)(?= [A-Z])|[?\"`—。\uff0c\uff1a]|(?<=\S):(?=\s)|</?[a-z]+>"
+    r"\n|[.!?](?=\s|$)(?<![\d)\\]!)|(?<=\d!)(?= [A-Z])|[?\"`—。\uff0c\uff1a]|(?<=\S):(?=\s)|</?[a-z]+>"
     r"|(?<![\w)}])\*\*|\*\*(?![\w({-])"  # bold, but not a power
     r"|(?<=\d) (?=\([^a-zA-Z()]*\)(?![\w(]))"  # an aside, as in "0.5 (50%)"
     r"|[\u2600-\u27bf\U0001f300-\U0001faff]"  # emoji
 )
+# Its comma joins no list: "After 3 days, 18 eggs are left".
+_OPENING_CLAUSE = re.compile(r"\b(?:After|At|By|For|If|In|On|Since|When|With) [^.\n]{0,80}?(,) ")
 _MONTH = r"(?:January|February|March|April|May|June|July|August|September|October|November|December)"
 # These words belong to the formula beside them.
-_SUFFIX = re.compile(
-    rf"{UNIT}|per ?cent\b|(?:hundred|thousand|[mb]illion|trillion)\b|(?:square|cubic|per)(?= {UNIT})"
-)
+_SUFFIX = re.compile(rf"{UNIT}|per ?cent\b|(?:hundred|thousand|[mb]illion|trillion)\b|(?:square|cubic|per)(?= {UNIT})")
 _PREFIX = re.compile(rf"{_MONTH}(?= \d)|(?:negative|minus)(?= \d)|(?i:infinity)")
 _DENIAL = re.compile(r"(?:\bnot|n't(?: be)?|\bthan)[ *]+$")
 _CONJUNCTION = re.compile(r"[ ,*]*and[ *]+|[^.\n\d]{0,20}\bor (?:maybe |perhaps |possibly |about )?\**")
@@ -65,6 +66,9 @@ def _breaks(mask: str) -> list[tuple[int, int]]:
             breaks.append(word.span())
             previous_end = word.end()
     breaks += [match.span() for match in _BREAK.finditer(mask)]
+    for clause in _OPENING_CLAUSE.finditer(mask):
+        if not re.search(r"[(\[]|\b(?:is|are|gets?|ha[sv]e?)\b", clause[0]):
+            breaks.append(clause.span(1))
     return sorted(breaks)
 
 
@@ -142,7 +146,7 @@ def _labelled(label: re.Match[str]) -> FinalAnswer | None:
     is_heading = label[0] == "####" and not text.partition("\n")[0].strip()
     spans = _formulas(text)
     leading = None if is_heading else _leading(text, spans)
-    if label["tag"] and leading and "\n" in text[spans[0].end :].strip() and "</answer>" in label.string[label.end() :]:
+    if label["tag"] and leading and "=" in leading.formula and "\n" in text[spans[0].end :].rstrip():
         return _last(text, spans)  # several lines of working
     if leading:
         return leading
@@ -184,6 +188,18 @@ def _boxed(text: str) -> tuple[int, FinalAnswer] | None:
     return start, FinalAnswer(answers[-1], answers[-1], is_guess=len(set(answers)) > 1, is_boxed=True)
 
 
+def _without_lead_in(boxed: FinalAnswer) -> FinalAnswer:
+    """Reduces a box that holds a sentence, such as "There are 7 ways", to its one formula."""
+    prose = without_text_commands(boxed.formula)
+    words = find_words(mask_latex(prose))
+    if not words or words[0].start() > 0 or prose.startswith("=", words[0].end()):
+        return boxed
+    inner = _last(prose, _formulas(prose))
+    if inner.is_guess or not inner.formula:
+        return boxed
+    return replace(boxed, formula=inner.formula)
+
+
 def _without_clutter(text: str) -> str:
     text = re.sub(r"<<[^<>\n]*>>", "", text)  # GSM8K's calculator
     text = re.sub(r"(?<=[a-zA-Z])\u2019", "'", text)
@@ -205,5 +221,5 @@ def find_final_answer(text: str) -> FinalAnswer:
         if labelled and not is_in_box and (labelled.formula or label["tag"] or not boxed):
             return labelled
     if boxed:
-        return replace(boxed, formula=re.sub(r"(?i)(?:the )?(?:final )?answer(?: is:?|:)", "", boxed.formula))
+        return _without_lead_in(boxed)
     return _last(text, _formulas(text))

@@ -50,7 +50,7 @@ _LAYOUT: list[_Rule] = [
     (r"(?<!\\)\\[\[\]()]|\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}", " "),
     (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed)(?![a-zA-Z])", ""),
     (r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|boldsymbol)\s*\{", r"\\text{"),
-    (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,|\\ |~|')(?=\d{3}(?!\d))", ""),  # thousands
+    (r"(?<=\d)(?:, ?\\!\s*|\{,\}|\\,|\\ |~|')(?=\d{3}(?!\d))", ""),  # thousands
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"(?<!\\)\\[,;:! ]|\\q?quad|~|\s", " "),
     (r"\\text\{\s*\}", " "),
@@ -80,9 +80,12 @@ _NUMBERS: list[_Rule] = [
 _OPERATORS: list[_Rule] = [
     (r"\^ ?([-+][\d.]+|[-+][a-zA-Z])", r"^{\1}"),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])(?![^{{}}]*[a-z]{{3}} )", r"\\\1"),
+    (r"^\\\{ ?[a-z] ?(?:\||\\mid|:)([^,]*)\\\}$", r"\1"),  # a set, by the inequality that defines it
     (r"\\sqrt +(\d{2,})", r"\\sqrt{\1}"),
     (r"\\frac ?(\d|\\[a-z]+(?![a-z{])) ?(?=[\d{\\a-z])", r"\\frac{\1}"),
     (r"\\gamma(?![a-z(])", r"\\text{gamma}"),  # the parser knows only the function
+    (r"(?<![\\a-zA-Z])([Ee])(?=_)", r"\\text{\1}"),  # and these only as constants
+    (r"\\(odot|oplus|star|hbar)(?![a-z])", r"\\text{\1}"),  # and these not at all
     (r"(?<=[a-zA-Z])(?:'+|\^\{?(?:\\prime ?)+\}?)", lambda match: f"_{{{'p' * len(re.findall(_PRIME, match[0]))}}}"),
     # The parser takes any number after an integer for a mixed number's fraction, and so reads 2(3) as 5.
     (r"(?<![\w^.\\])(\d+) ?(?=\(|\{|\\binom|\\lfloor|\\lceil|\\gcd)", r"\1\\cdot "),

@@ -37,6 +37,7 @@ _SPELLINGS = {
     "usd": "dollar",
     "eur": "euro",
     "cent": "",
+    "unit": "",
     "a.m.": "a.m am",
     "p.m.": "p.m pm",
 }
@@ -56,8 +57,9 @@ _POWER = r"(?:\^\{?-?\d\}?)?"
 _TEXT = r"\\text\{(?!\s*[ie]\s*\})[^\d{}]*(?:\^\{?-?\d\}?[^\d{}]*)*\}"  # i and e are constants
 _NEXT_UNIT = rf"(?:\s*(?:/|\\cdot|per\b)?\s*(?:{_TEXT}|[a-zA-Z]+(?![a-zA-Z])\.?){_POWER})*"
 _AFTER_VALUE = r"(?:(?<=[\d})\]!])|(?<=\\pi))"
+_FIRST_UNIT = rf"(?:{_TEXT}|(?:square |cubic |per |/ ?(?=[a-z]{{3}}))?{UNIT})"
 _AT_END = r"\s*(?=$|,|\)$)"
-_SURE_UNIT = re.compile(rf"(?:{_AFTER_VALUE}\s*(?:{_TEXT}|{UNIT})|(?<=[a-z]) {_TEXT}){_POWER}{_NEXT_UNIT}{_AT_END}")
+_SURE_UNIT = re.compile(rf"(?:{_AFTER_VALUE}\s*{_FIRST_UNIT}|(?<=[a-z]) {_TEXT}){_POWER}{_NEXT_UNIT}{_AT_END}")
 _NOUNS = re.compile(r"(?<=[\d})\]i])\s*((?:(?<!\\p)[^\W\d_]+(?![^\W\d_])[\s/-]*)+)$")
 _LETTER_UNIT = re.compile(rf"([^a-zA-Z]*\d) +((?:[{_LETTERS}]|[A-Z]{{2,}}s){_POWER}(?:/[a-z]{_POWER})?)")
 _BASE = re.compile(r"(-?[\d.]+)\s*_\{?(\d+)\}?")
@@ -67,6 +69,12 @@ _QUALIFIER = re.compile(r"\b(?:not|than|least|most|squared|cubed|factorial|root|
 def _name(unit: str) -> str:
     """Returns a unit's name, or "" for a compound unit or a noun."""
     spelling = re.sub(r"\\text|[{}\s]", "", unit).lower()
+    spelling = re.sub(r"^(?:square|sq\.?)(.+)", r"\1^2", spelling)
+    spelling = re.sub(r"^cubic(.+)", r"\1^3", spelling)
+    base, _, power = spelling.partition("^")
+    if power:
+        name = _name(base)
+        return f"{name}^{power}" if name and power.isdigit() else ""
     for form in (spelling, spelling.rstrip(".")):
         if form in _NAMES:
             return _NAMES[form]
@@ -77,6 +85,9 @@ def _name(unit: str) -> str:
 def _without_words(formula: str) -> tuple[str, list[str]]:
     """Removes the units after each item of a list, and any nouns after the last."""
     units = []
+    in_brackets = re.fullmatch(r"(.*\d) \(([a-zA-Z -]+)\)", formula)  # as in "7 (meters)"
+    if in_brackets and (find_words(in_brackets[2]) or re.fullmatch(UNIT, in_brackets[2])):
+        formula = f"{in_brackets[1]} {in_brackets[2]}"
 
     def remove(unit: re.Match[str]) -> str:
         is_variables = re.fullmatch(r"[a-z]{2}", unit[0]) and re.search(r"[a-zA-Z].*[+=-]", formula[: unit.start()])
@@ -92,6 +103,12 @@ def _without_words(formula: str) -> tuple[str, list[str]]:
         if words and words[0].start() >= nouns.start(1):
             formula = formula[: words[0].start()]
     return formula.strip(), units
+
+
+def is_arithmetic(formula: str) -> bool:
+    """Whether a formula holds only numbers, operators and units, as "2 hours + 3 hours" does."""
+    rest = re.sub(rf"{_TEXT}|(?<![a-zA-Z]){UNIT}|\\(?:times|cdot|div|frac)| x |\bper\b", "", formula)
+    return re.search(r"\d", rest) is not None and re.search(r"[^\W\d]|[<>]", rest) is None
 
 
 def split_unit(formula: str) -> tuple[list[str], str]:
@@ -115,5 +132,5 @@ def split_unit(formula: str) -> tuple[list[str], str]:
         return [in_base[1]], f"base {in_base[2]}"
     with_letter = _LETTER_UNIT.fullmatch(formula)
     if with_letter:
-        return [with_letter[1], formula], _name(with_letter[2]) or with_letter[2]
+        return [with_letter[1], formula], _name(with_letter[2])
     return [formula], unit

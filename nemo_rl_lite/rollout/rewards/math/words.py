@@ -7,7 +7,7 @@ FILLER = "0"  # stands for each character of LaTeX in a mask
 
 _SHORT_WORDS = "am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we mr mrs ms dr vs"
 _LETTERS = re.compile(
-    r"(?<![\\a-zA-Z])(?:[ap]\.m\.?|i\.e\.|e\.g\.|[a-zA-Z]+(?:'(?:s|t|m|d|re|ve|ll)\b)?)"
+    r"(?<![\\a-zA-Z])(?:[ap]\.m\.?|i\.e\.|e\.g\.|[A-Z]&[A-Z]s|[a-zA-Z]+(?:'(?:s|t|m|d|re|ve|ll)\b)?)"
     r"|[^\W\d_a-zA-Z\u0370-\u03ff²³¹\u2070-\u209f¼-¾\u2150-\u215e]+"  # another script, but not Greek or numerals
 )
 _ARTICLE = re.compile(r"[aAI] (?!(?:and|or|is|because|since)\b)(?:[a-z]{2}|[$\d])")
@@ -76,7 +76,8 @@ def mask_latex(text: str) -> str:
         inline = _INLINE.search(mask, position)
         if not inline:
             return "".join(pieces) + mask[position:]
-        is_price = inline[1][0].isdigit() and bool(find_words(inline[1]))  # as in "$5 each, so $x$"
+        touches_digit = inline[1][0].isdigit() or mask[: inline.start()][-1:].isdigit()
+        is_price = touches_digit and bool(find_words(inline[1]))  # as in "$5 each, so $x$"
         end = inline.start() + 1 if is_price else inline.end()
         pieces.append(mask[position : inline.start()])
         pieces.append("$" if is_price else FILLER * len(inline[0]))
