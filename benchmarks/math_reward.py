@@ -5,6 +5,7 @@ FOLDER is evaluation/data of https://github.com/QwenLM/Qwen2.5-Math.
 
 import argparse
 import json
+import random
 import re
 import time
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite import math_reward
+from nemo_rl_lite.config.rollout import RolloutSettings
+from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards.math.gold import UNREADABLE, find_problem
+from nemo_rl_lite.rollout.rewards.weighted import WeightedRewards
 
 FORMS = {"boxed": "So it is $\\boxed{{{}}}$.", "labelled": "Answer: {}", "tagged": "<answer>{}</answer>"}
 
@@ -45,14 +49,23 @@ def with_another_digit(answer: str) -> str | None:
     return changed if changed != answer else None
 
 
+def measure_check(answers: list[str], count: int = 100_000) -> None:
+    """Times the start-up check on answers whose numbers are redrawn, so that fewer of them repeat."""
+    generator = random.Random(0)
+    drawn = generator.choices(answers, k=count)
+    redrawn = [re.sub(r"[1-9]", lambda _: str(generator.randint(1, 9)), answer) for answer in drawn]
+    prompts = [Prompt([], [], None, {}, answer, f"line {line}") for line, answer in enumerate(redrawn)]
+    started = time.process_time()
+    WeightedRewards(RolloutSettings(), "grpo").check_answers(prompts)
+    print(f"Check of {count} answers, {len(set(redrawn))} distinct: {time.process_time() - started:.0f} s of CPU")
+
+
 def measure_answers(name: str, answers: list[str], verbose: bool) -> None:
-    started = time.perf_counter()
     problems = {answer: find_problem(answer) for answer in answers}
-    seconds = time.perf_counter() - started
     readable = [answer for answer in answers if problems[answer] != UNREADABLE]
     ambiguous = [answer for answer in readable if problems[answer]]
     unreadable = [answer for answer in answers if problems[answer] == UNREADABLE]
-    print(f"{name}: {len(answers)} answers, checked in {seconds:.1f} s")
+    print(f"{name}: {len(answers)} answers")
     print(f"  {len(unreadable)} unreadable", unreadable if verbose else "")
     print(f"  {len(ambiguous)} ambiguous", ambiguous if verbose else "")
     for form, template in FORMS.items():
@@ -81,6 +94,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--verbose", action="store_true", help="list the answers behind each count")
     arguments = parser.parse_args()
-    for name, answers in gold_answers(arguments.folder):
+    data_sets = dict(gold_answers(arguments.folder))
+    measure_check([answer for answers in data_sets.values() for answer in answers])  # first, while nothing is cached
+    for name, answers in data_sets.items():
         measure_answers(name, answers, arguments.verbose)
     measure_replies(arguments.folder, arguments.verbose)

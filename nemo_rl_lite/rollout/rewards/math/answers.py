@@ -11,6 +11,7 @@ from nemo_rl_lite.rollout.rewards.math.units import is_arithmetic, split_unit
 from nemo_rl_lite.rollout.rewards.reasoning import after_reasoning
 
 _CHOICE = re.compile(r"(?:\\text\{ ?)?\(?([A-E])\) ?\}? +(?![-+*/^=,(]\D|\\(?:cdot|times))(.+)")  # such as "(C) 12"
+_MAX_CHARACTERS = 1000  # a longer formula could take minutes to read, and is compared as text
 _CLOCK = re.compile(r"\d\d?:[0-5]\d")
 
 
@@ -22,6 +23,8 @@ class Answer:
 
 
 def _read_formula(found: FinalAnswer, formula: str) -> Answer:
+    if len(formula) > _MAX_CHARACTERS:
+        return Answer(found, [""], "")
     formula = tidy(formula)
     calculation, _, result = formula.rpartition("=")
     if is_arithmetic(calculation) and re.search(r"\d", result):
@@ -44,6 +47,8 @@ _read_gold = functools.lru_cache(maxsize=4096)(read_answer)
 
 def _spelling(text: str) -> str:
     """Reduces an answer to what matters when it is compared as text."""
+    if len(text) > _MAX_CHARACTERS:
+        return "".join(text.split())
     text = without_text_commands(tidy(text))
     text = re.sub(r"[\s*\"`]|(?<!\d)\.|\.(?!\d)", "", text)
     text = re.sub(r"([_^])\{(\w)\}", r"\1\2", text)

@@ -19,7 +19,7 @@ _LABEL = re.compile(
     r"|^[ \t*#]*(?:final )?answer[* ]*$"  # a heading
     r"|^[ \t*]*a\**:(?![^\n]*\n[ \t*]*b\**:)"  # GSM8K's model solutions, but not a list of choices
     r"|(?P<weak>(?<!#)####(?!#)(?![ \t]*\d+[.)][ \t]+\S[^\n]*\n)"  # GSM8K's marker, but not a numbered heading
-    r"|(?<!if the )(?<!if our )\banswers? (?:is|are|would be|must be|should be)\b:?|答案[是为]?[:\uff1a]?)",
+    r"|(?<!if the )(?<!if our )\b(?:answers?|option|choice) (?:is|are|would be|must be|should be)\b:?|答案[是为]?[:\uff1a]?)",
     re.IGNORECASE | re.MULTILINE,
 )
 _BREAK = re.compile(
@@ -34,6 +34,14 @@ _MONTH = r"(?:January|February|March|April|May|June|July|August|September|Octobe
 # These words belong to the formula beside them.
 _SUFFIX = re.compile(rf"{UNIT}|per ?cent\b|(?:hundred|thousand|[mb]illion|trillion)\b|(?:square|cubic|per)(?= {UNIT})")
 _PREFIX = re.compile(rf"{_MONTH}(?= \d)|(?:negative|minus)(?= \d)|(?i:infinity)")
+_OPERATOR_WORDS = {
+    r"plus (?=\d)": " + ",
+    r"minus (?=\d)": " - ",
+    r"times (?=\d)": " * ",
+    r"divided by (?=\d)": " / ",
+    r"squared\b": "^2",
+    r"cubed\b": "^3",
+}
 _DENIAL = re.compile(r"(?:\bnot|n't(?: be)?|\bthan)[ *]+$")
 _CONJUNCTION = re.compile(r"[ ,*]*and[ *]+|[^.\n\d]{0,20}\bor (?:maybe |perhaps |possibly |about )?\**")
 _OPERATOR_FIRST = re.compile(r"\s*(?:[*+/=\u00d7÷x] |- |\\times|\\cdot)")
@@ -100,7 +108,7 @@ def _formulas(text: str) -> list[_Span]:
     for (_, start), (end, _) in pairwise([(0, 0), *_breaks(mask), (len(text), len(text))]):
         span = _trimmed(mask, start, max(start, end))
         formula = text[span.start : span.end]
-        if not (_CONTENT.search(formula) or _VARIABLES.fullmatch(formula) or FILLER in mask[span.start : span.end]):
+        if not (FILLER in mask[span.start : span.end] or _CONTENT.search(formula) or _VARIABLES.fullmatch(formula)):
             continue
         if _DENIAL.search(text[max(span.start - 12, 0) : span.start]):
             continue
@@ -118,6 +126,8 @@ def _leading(text: str, spans: list[_Span]) -> FinalAnswer | None:
         return None
     line = text[spans[0].start :].partition("\n")[0]
     span = spans[0]
+    if spans[1:] and text[span.end : spans[1].start] == " to ":  # a range is neither of its ends
+        return FinalAnswer(text[span.start : spans[1].end], line)
     for following in spans[1:]:  # a calculation with nouns in it, such as "3 boxes * 4 eggs = 12 eggs"
         gap = re.match(r"[ a-zA-Z]*?(?= [*+/=\u00d7÷x-] )", text[span.end : following.end])
         if "=" not in line or not gap or not _OPERATOR_FIRST.match(text, span.end + gap.end()):
@@ -201,9 +211,14 @@ def _without_lead_in(boxed: FinalAnswer) -> FinalAnswer:
 
 
 def _without_clutter(text: str) -> str:
+    text = re.sub(r"[ \t]{2,}", " ", text)
+    text = re.sub(r"\${3,}", "$$", text)
     text = re.sub(r"<<[^<>\n]*>>", "", text)  # GSM8K's calculator
     text = re.sub(r"(?<=[a-zA-Z])\u2019", "'", text)
     text = re.sub(r"\b(?:np|numpy|math|sympy)\.(?=[a-z]+\(|pi\b)", "", text)
+    text = re.sub(r"\bRs\.? ?(?=\d)", "₹", text)
+    for words, operator in _OPERATOR_WORDS.items():
+        text = re.sub(rf"(?<=\d) {words}", operator, text)
     text = re.sub(r"^```\w*$", "", text, flags=re.MULTILINE)
     if len(re.findall(r"^[ \t]*(?:\d+\.|[-*•]) ", text, re.MULTILINE)) > 1:  # a list's numerals and bullets
         text = re.sub(r"^[ \t]*(?:\d+\.|[-*•]) ", "Then ", text, flags=re.MULTILINE)

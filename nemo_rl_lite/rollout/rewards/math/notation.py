@@ -50,7 +50,7 @@ _LAYOUT: list[_Rule] = [
     (r"(?<!\\)\\[\[\]()]|\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}", " "),
     (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed)(?![a-zA-Z])", ""),
     (r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|boldsymbol)\s*\{", r"\\text{"),
-    (r"(?<=\d)(?:, ?\\!\s*|\{,\}|\\,|\\ |~|')(?=\d{3}(?!\d))", ""),  # thousands
+    (r"(?<=\d)(?:, ?\\!\s*|\{,\}|\\,|\\ |~|'|(?<![_^]\d)_(?=000))(?=\d{3}(?!\d))", ""),  # thousands
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"(?<!\\)\\[,;:! ]|\\q?quad|~|\s", " "),
     (r"\\text\{\s*\}", " "),

@@ -10,9 +10,10 @@ from nemo_rl_lite.rollout.rewards.math.words import find_words, mask_braces
 Value = Any  # a SymPy expression, relation, set, tuple or matrix
 
 PLAIN_NUMBER = re.compile(r"[-+]?[0-9]{1,300}(?:\.[0-9]{1,300})?")
-_MAX_CHARACTERS = 2000  # parsing takes seconds beyond this
-# The parser would add "2 3", divide "1:2:3", and commute the digits of "1A5_{16}".
-_MISREAD = re.compile(r"(?<![\w^.])(?<!\\sqrt )(?<!\\frac )[\d.]+ \d|:[^,]*:|\d[A-F][\dA-F]*_|[A-F]\d+_|\\[lc]?dots")
+# The parser would add "2 3", divide "1:2:3", subtract a date, and commute the digits of "1A5_{16}".
+_MISREAD = re.compile(
+    r"^\d{4}-\d\d-\d\d$|(?<![\w^.])(?<!\\sqrt )(?<!\\frac )[\d.]+ \d|:[^,]*:|\d[A-F][\dA-F]*_|[A-F]\d+_|\\[lc]?dots"
+)
 
 
 def _without_names(latex: str) -> str:
@@ -29,7 +30,7 @@ def _parse_exactly(latex: str) -> Value | None:
 
     if PLAIN_NUMBER.fullmatch(latex):
         return sympy.Rational(Fraction(latex))
-    if not latex or len(latex) > _MAX_CHARACTERS or _MISREAD.search(latex) or find_words(mask_braces(latex)):
+    if not latex or _MISREAD.search(latex) or find_words(mask_braces(latex)):
         return None
     # A decimal becomes a fraction, since a float would lose digits. The exponent keeps it from forming a mixed number.
     latex = re.sub(r"(\d+)\.(\d+)", lambda match: rf"{{{match[1]}{match[2]}\cdot 10^{{-{len(match[2])}}}}}", latex)

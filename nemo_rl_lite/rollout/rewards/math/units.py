@@ -55,7 +55,7 @@ _CURRENCY = re.compile(r"\\?[$€£¥₹¢]")
 _DEGREE = r"\s*(?:\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree|°)"
 _POWER = r"(?:\^\{?-?\d\}?)?"
 _TEXT = r"\\text\{(?!\s*[ie]\s*\})[^\d{}]*(?:\^\{?-?\d\}?[^\d{}]*)*\}"  # i and e are constants
-_NEXT_UNIT = rf"(?:\s*(?:/|\\cdot|per\b)?\s*(?:{_TEXT}|[a-zA-Z]+(?![a-zA-Z])\.?){_POWER})*"
+_NEXT_UNIT = rf"(?:\s*+(?:/|\\cdot)?\s*+(?:{_TEXT}|[a-zA-Z]++\.?){_POWER})*"
 _AFTER_VALUE = r"(?:(?<=[\d})\]!])|(?<=\\pi))"
 _FIRST_UNIT = rf"(?:{_TEXT}|(?:square |cubic |per |/ ?(?=[a-z]{{3}}))?{UNIT})"
 _AT_END = r"\s*(?=$|,|\)$)"
@@ -113,6 +113,7 @@ def is_arithmetic(formula: str) -> bool:
 
 def split_unit(formula: str) -> tuple[list[str], str]:
     """Returns a formula's readings without its unit, the likeliest first, and the unit's name if it is known."""
+    formula = re.sub(r"\^\{?\\text\{(?:st|nd|rd|th)\}\}?", "", formula)  # an ordinal
     units = [_CURRENCIES[sign[-1]] for sign in _CURRENCY.findall(formula)]
     formula = _CURRENCY.sub("", formula)
     formula = re.sub(rf"(\\(?:sin|cos|tan|cot|sec|csc)) *\(?([\d.]+){_DEGREE}\)?", r"\1(\\frac{\2\\pi}{180})", formula)

@@ -76,7 +76,7 @@ def mask_latex(text: str) -> str:
         inline = _INLINE.search(mask, position)
         if not inline:
             return "".join(pieces) + mask[position:]
-        touches_digit = inline[1][0].isdigit() or mask[: inline.start()][-1:].isdigit()
+        touches_digit = inline[1][0].isdigit() or mask[max(inline.start() - 1, 0) : inline.start()].isdigit()
         is_price = touches_digit and bool(find_words(inline[1]))  # as in "$5 each, so $x$"
         end = inline.start() + 1 if is_price else inline.end()
         pieces.append(mask[position : inline.start()])
