@@ -19,7 +19,8 @@ _LABEL = re.compile(
     r"|^[ \t*#]*(?:final )?answer[* ]*$"  # a heading
     r"|^[ \t*]*a\**:(?![^\n]*\n[ \t*]*b\**:)"  # GSM8K's model solutions, but not a list of choices
     r"|(?P<weak>(?<!#)####(?!#)(?![ \t]*\d+[.)][ \t]+\S[^\n]*\n)"  # GSM8K's marker, but not a numbered heading
-    r"|(?<!if the )(?<!if our )\b(?:answers?|option|choice) (?:is|are|would be|must be|should be)\b:?|答案[是为]?[:\uff1a]?)",
+    r"|(?<!if the )(?<!if our )\b(?:answers?|option|choice) (?:is|are|would be|must be|should be)\b:?"
+    r"|答案[是为]?[:\uff1a]?)",
     re.IGNORECASE | re.MULTILINE,
 )
 _BREAK = re.compile(
