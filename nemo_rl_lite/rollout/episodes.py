@@ -20,7 +20,7 @@ from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.generation.engine import Completion, Request
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
-from nemo_rl_lite.rollout.rewards.weighted import Reward, WeightedRewards
+from nemo_rl_lite.rollout.rewards.weighted import Reply, Reward, WeightedRewards
 from nemo_rl_lite.utils.errors import RunError
 from nemo_rl_lite.utils.user_code import find_function
 
@@ -43,6 +43,10 @@ class Episode:
     timeouts: int = 0  # of the environment
     weight_version: int = 0
     reward: Reward = field(init=False)
+
+    @property
+    def last_reply(self) -> Reply:
+        return Reply(self.prompt, self.messages[:-1], self.messages[-1]["content"], self.opened_reasoning)
 
 
 def as_group(episodes: Sequence[Episode]) -> Group:
@@ -94,7 +98,7 @@ class Rollouts:
     def reward(self, groups: list[list[Episode]]) -> None:
         """Sets each episode's reward."""
         episodes = [episode for group in groups for episode in group]
-        replies = [(episode.prompt, episode.messages[:-1], episode.messages[-1]["content"]) for episode in episodes]
+        replies = [episode.last_reply for episode in episodes]
         for episode, reward in zip(episodes, self.rewards.score(replies), strict=True):
             episode.reward = reward
 

@@ -7,6 +7,8 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 import nemo_rl_lite as rl
+from nemo_rl_lite.generation.engine import Completion
+from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.model.vocabulary import untrained_rows
 from nemo_rl_lite.ops.sampling import PLAIN
 from tests.support.data import assistant, user
@@ -123,3 +125,26 @@ def test_samples_show_the_text_that_the_model_saw(tiny_model, tmp_path):
 def test_an_environments_reply_of_millions_of_characters_is_refused(tiny_model, tmp_path):
     with pytest.raises(rl.RunError, match=r"grpo\.environment: fixed .* 3,000,004 characters"):
         rl.run(environment_config(tiny_model, tmp_path, "a" * 3_000_000))
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "rewards"),
+    [
+        ("qwen3_5_think", "Two and two.</think><answer>4</answer>", {"math": 1, "format": 1}),
+        ("qwen3_5_think", "So it may be 4", {"math": 0, "format": 0}),
+        ("qwen3_5_think", "<think>a</think><answer>4</answer>", {"math": 1, "format": 0}),
+        ("qwen3", "Two and two.</think><answer>4</answer>", {"math": 1, "format": 0}),
+        ("qwen3", "So it is 4", {"math": 1, "format": 0}),
+        ("qwen3", "<think>a</think><think>b</think><answer>1</answer><answer>2</answer>", {"math": 0, "format": 0}),
+    ],
+)
+def test_rewards_see_the_block_that_the_prompt_opened(tiny_model, tmp_path, monkeypatch, template, reply, rewards):
+    tokenizer = family_tokenizer(template)
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    ids = tokenizer.encode(f"{reply}<|im_end|>", add_special_tokens=False)
+    scripted = Completion(ids, [-1.0] * len(ids), truncated=False, weight_version=0)
+    monkeypatch.setattr(TransformersEngine, "generate", lambda engine, requests, *_, **__: [scripted] * len(requests))
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "2+2?", "answer": "4"}])
+    settings = f"policy.tokenizer.name={tmp_path / 'tokenizer'}", f"data.validation.data_path={data}"
+    metrics = rl.evaluate(grpo_config(tiny_model("llama"), tmp_path / "run", *settings, "grpo.rewards=[math,format]"))
+    assert {name: metrics[f"validation/reward/{name}"] for name in rewards} == rewards

@@ -6,7 +6,7 @@ import numbers
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.data.chat.messages import Message
@@ -16,6 +16,13 @@ from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.rollout.rewards.math.gold import check_gold_answers
 from nemo_rl_lite.utils.errors import InputError, RunError
 from nemo_rl_lite.utils.user_code import REGISTERED, find_function
+
+
+class Reply(NamedTuple):
+    prompt: Prompt
+    messages: list[Message]  # all that came before it
+    text: str
+    opened_reasoning: str = ""  # the tag of a block that its prompt left open
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,13 @@ def _format_reward(pattern: str, section: str) -> Callable[[str, str], float]:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
         raise InputError(f"{section}.format_pattern: not a regular expression: {error}") from None
-    # A run puts the tag that the prompt opened in front, so a tag that is still missing is the model's omission.
-    return lambda completion, _: builtin.has_format(compiled, completion, may_lack_opener=False)
+
+    def reward(completion: str, opened: str) -> float:
+        # A user's pattern may describe just what follows the prompt's tag, unless the reply repeats that.
+        texts = [opened + completion] if opened in completion else [opened + completion, completion]
+        return max(builtin.has_format(compiled, text, may_lack_opener=False) for text in texts)
+
+    return reward
 
 
 def _as_float(value: Any, function: Function, place: str) -> float:
@@ -71,20 +83,19 @@ class WeightedRewards:
         if "math" in self._builtin_names:
             check_gold_answers(prompts, self._functions["math"], self._key)
 
-    def _arguments(self, name: str, prompt: Prompt, messages: list[Message], text: str) -> tuple[Any, ...]:
-        if name in self._builtin_names:
-            return text, prompt.answer
-        # A user's function gets copies, so that what it changes reaches no other.
-        return copy.deepcopy((messages, text, prompt.row))
+    def _arguments(self, name: str, reply: Reply) -> tuple[Any, ...]:
+        if name not in self._builtin_names:
+            # A user's function gets copies, so that what it changes reaches no other.
+            return copy.deepcopy((reply.messages, reply.text, reply.prompt.row))
+        if name == "format":
+            return reply.text, reply.opened_reasoning
+        return reply.opened_reasoning + reply.text, reply.prompt.answer
 
-    def score(self, replies: Sequence[tuple[Prompt, list[Message], str]]) -> list[Reward]:
-        """Scores each reply, given as its example, the messages before it, and its text."""
+    def score(self, replies: Sequence[Reply]) -> list[Reward]:
         parts: list[dict[str, float]] = [{} for _ in replies]
         timeouts = [0] * len(replies)
         for name, function in self._functions.items():
-            calls = []
-            for prompt, messages, text in replies:
-                calls.append((prompt.place, self._arguments(name, prompt, messages, text)))
+            calls = [(reply.prompt.place, self._arguments(name, reply)) for reply in replies]
             for index, value in enumerate(function.call_all(calls)):
                 place, _ = calls[index]
                 parts[index][name] = _as_float(value, function, place)
