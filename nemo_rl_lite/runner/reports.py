@@ -9,6 +9,7 @@ from pydantic import ConfigDict, create_model
 
 from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.config.schema import AlgorithmSettings, ReferenceSettings, RunConfig
+from nemo_rl_lite.config.typed import annotation_of, is_section, needs_quotes
 from nemo_rl_lite.config.validate import validate
 from nemo_rl_lite.tracking.report import ReportedRun, write_page
 from nemo_rl_lite.tracking.run_folder import RECORD, REPORT, RunFolder
@@ -38,13 +39,25 @@ def _stand_in_schema(name: str, settings: dict[str, Any]) -> type[RunConfig]:
     return schema
 
 
+def _without_redacted(settings: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """Drops each number or fixed choice that was redacted, since its type does not allow the mark."""
+    kept = {}
+    for key, value in settings.items():
+        annotation = annotation_of(schema, key)
+        if is_section(annotation) and isinstance(value, dict):
+            kept[key] = _without_redacted(value, annotation)
+        elif "<secret" not in str(value) or needs_quotes(annotation, str(value)):
+            kept[key] = value
+    return kept
+
+
 def stored_config(folder: RunFolder) -> RunConfig:
     record = folder.record()
     try:
         name = record["identity"]["algorithm"]
         schema = SCHEMAS.get(name) or _stand_in_schema(name, record["settings"])
-        return validate(schema, record["settings"])
-    except (InputError, KeyError, TypeError) as error:
+        return validate(schema, _without_redacted(record["settings"], schema))
+    except (InputError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{folder.path / RECORD} holds no settings that this version knows: {error}") from None
 
 

@@ -63,8 +63,12 @@ def _read(run: ReportedRun) -> _Run:
     steps = [step for step in history if step]
     shown_steps = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
     samples = {step: redacted(own[:SAMPLES_A_STEP]) for step, own in folder.samples(shown_steps).items()}
-    is_finished = folder.record().get("exported_step") == max(history, default=0)
+    record = folder.record()
+    is_finished = record.get("exported_step") == max(history, default=0)
     settings = dict(leaves(redacted(config.model_dump(mode="json"))))
+    for key, value in leaves(record.get("settings")):
+        if "<secret" in str(value):  # the config may have a default in its place
+            settings[key] = redacted(value)
     return _Run(name, config.algorithm, is_finished, settings, history, samples, findings(config, history))
 
 

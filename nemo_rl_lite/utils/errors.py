@@ -1,5 +1,7 @@
 """Failures that are reported as one message, without a traceback."""
 
+from nemo_rl_lite.utils.redaction import redacted
+
 OUT_OF_MEMORY = (
     "To need less memory, lower policy.sequence_packing.train_mb_tokens or policy.max_total_sequence_length, or set "
     "policy.dtensor_cfg.activation_checkpointing=true, a higher recomputed_layers, lora_cfg.enabled=true or "
@@ -38,5 +40,5 @@ class Interrupted(ReportedError):
 
 def summarize(error: BaseException) -> str:
     """Returns the first line of another library's error, to quote in one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()  # first, since a secret may span lines or end in a dot
     return lines[0].rstrip(".") if lines else type(error).__name__
