@@ -15,6 +15,7 @@ from nemo_rl_lite.data.chat.messages import (
 )
 from nemo_rl_lite.data.formats import Shape, column_value
 from nemo_rl_lite.data.readers.rows import BadExample, kind_of, lookup
+from nemo_rl_lite.utils.redaction import excerpt
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class _Fields:
 
 
 def describe_fields(row: dict[str, Any]) -> str:
-    return f"The row has {', '.join(f'{name!r:.60}' for name in list(row)[:12]) or 'no fields'}"
+    return f"The row has {', '.join(excerpt(name) for name in list(row)[:12]) or 'no fields'}"
 
 
 def _ranked_sides(fields: _Fields) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from nemo_rl_lite.data.examples import Example, Text, describe_fields, read_exam
 from nemo_rl_lite.data.formats import Shape, column_value
 from nemo_rl_lite.data.readers.rows import BadExample, Row, plain_name
 from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.redaction import excerpt
 
 SCHEMA = pa.schema(
     {
@@ -128,7 +129,7 @@ def _number(row: dict[str, Any], column: str) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not abs(number) < _FLOAT32_MAX:
-        raise BadExample(f"field {column!r}: expected a finite number such as 0.5, got {value!r:.60}")
+        raise BadExample(f"field {column!r}: expected a finite number such as 0.5, got {excerpt(value)}")
     return number
 
 

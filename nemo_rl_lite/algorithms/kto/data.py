@@ -10,6 +10,7 @@ from nemo_rl_lite.data.builtin import BuiltinData, sums
 from nemo_rl_lite.data.examples import describe_fields
 from nemo_rl_lite.data.formats import column_value
 from nemo_rl_lite.data.readers.rows import BadExample
+from nemo_rl_lite.utils.redaction import excerpt
 
 LABEL = "label"  # a key of `Group.values`: 1 for a desirable completion, and 0 for an undesirable one
 _SPELLINGS = {"true": 1.0, "yes": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "no": 0.0, "0": 0.0, "0.0": 0.0}
@@ -29,7 +30,7 @@ def _read_label(given: BuildInput) -> float:
         )
     label = _SPELLINGS.get(str(value).strip().lower())
     if label is None:
-        raise BadExample(f"field {column!r}: expected true or false, yes or no, or 1 or 0, got {value!r:.60}")
+        raise BadExample(f"field {column!r}: expected true or false, yes or no, or 1 or 0, got {excerpt(value)}")
     return label
 
 

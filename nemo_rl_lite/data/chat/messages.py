@@ -10,6 +10,7 @@ from typing import Any
 
 from nemo_rl_lite.data.readers.json import parse_json
 from nemo_rl_lite.data.readers.rows import BadExample, Written, kind_of, lookup, plain_name
+from nemo_rl_lite.utils.redaction import excerpt
 
 Message = dict[str, Any]
 
@@ -63,7 +64,7 @@ def _content(value: Any, field: str) -> str:
             kind = lookup(part, "type")
             if kind not in (None, "text", "input_text", "output_text"):
                 raise BadExample(
-                    f"field '{field}[{index}]': is a part of type {kind!r:.40}, and only text can be trained on"
+                    f"field '{field}[{index}]': is a part of type {excerpt(kind)}, and only text can be trained on"
                 )
             part = lookup(part, "text")
         texts.append(read_text_field(part, f"{field}[{index}].text"))
@@ -95,7 +96,7 @@ def _message(value: Any, field: str) -> Message:
         raise BadExample(f'field {field!r}: expected a {{"role", "content"}} message, got {kind_of(value)}')
     role = plain_name(read_text_field(lookup(value, "role", "from"), f"{field}.role"))
     if role not in _ROLES:
-        raise BadExample(f"field '{field}.role': expected one of {', '.join(_ROLES)}, got {role[:40]!r}")
+        raise BadExample(f"field '{field}.role': expected one of {', '.join(_ROLES)}, got {excerpt(role)}")
     content = lookup(value, "content", "value")
     if role == "function_call":  # ShareGPT's form
         return {"role": "assistant", "content": "", "tool_calls": _tool_calls(content, f"{field}.value")}

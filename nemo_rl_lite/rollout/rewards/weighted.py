@@ -14,6 +14,7 @@ from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards import builtin
 from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.utils.errors import InputError, RunError
+from nemo_rl_lite.utils.redaction import excerpt
 from nemo_rl_lite.utils.terminal import warn
 from nemo_rl_lite.utils.user_code import REGISTERED, find_function
 
@@ -42,7 +43,7 @@ def _as_float(value: Any, function: Function, place: str) -> float:
     if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
         value = value.item()
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise RunError(f"{function.label} gave {value!r:.60} on {place}; it should give a finite number")
+        raise RunError(f"{function.label} gave {excerpt(value)} on {place}; it should give a finite number")
     return float(value)
 
 
@@ -72,7 +73,7 @@ class WeightedRewards:
         parser = replace(self._functions["math"], function=builtin.parse_gold)
         parsed = parser.call_all([(prompt.place, (prompt.answer,)) for prompt in prompts])
         return [
-            f"{prompt.place}: the math reward finds no number or formula in the answer {prompt.answer!r:.60}"
+            f"{prompt.place}: the math reward finds no number or formula in the answer {excerpt(prompt.answer)}"
             for prompt, values in zip(prompts, parsed, strict=True)
             if values is TIMED_OUT or not values
         ]
