@@ -30,8 +30,10 @@ def redacted(value: Any) -> Any:
 
 def excerpt(value: Any, limit: int = 60) -> str:
     """Returns the start of a value's repr, for a message. It redacts first, since half a secret would not be found."""
-    text = repr(redacted(value))
-    return redacted(text)[:limit]  # again, for the keys of mappings and for other objects' reprs
+    secrets = _secret_variables()
+    secrets |= {secret.casefold(): name for secret, name in secrets.items()}  # as names and roles are once read
+    text = repr(_redact(value, None, secrets))
+    return _redact_text(text, secrets)[:limit]  # again, for the keys of mappings and for other objects' reprs
 
 
 @functools.cache
