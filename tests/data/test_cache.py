@@ -1,9 +1,11 @@
 import json
+import os
+import shutil
 
 import pyarrow as pa
 import pytest
 
-from nemo_rl_lite.data import prepare
+from nemo_rl_lite.data import cache, prepare
 from nemo_rl_lite.data.readers import json as json_rows
 from nemo_rl_lite.utils.errors import InputError
 from tests.support.data import load
@@ -72,6 +74,59 @@ def test_a_damaged_entry_is_made_again_and_a_failure_leaves_nothing(cached_load,
     assert list(tmp_path.glob("cache/*")) == [file.parent]
     with pytest.raises(InputError, match=r"data\.cache_dir: cannot write"):
         cached_load(cache_dir=str(file))
+
+
+def flip_a_token(entry, other):
+    content = (entry / "rows.arrow").read_bytes()
+    ids = pa.ipc.open_file(content).get_batch(0)["prompt"].values.to_numpy().tobytes()
+    (entry / "rows.arrow").write_bytes(content.replace(ids, bytes([ids[0] ^ 1]) + ids[1:]))
+
+
+def edit_the_summary(entry, other):
+    (entry / "summary.json").write_text((entry / "summary.json").read_text().replace("200", "199"))
+
+
+def copy_another_entry(entry, other):
+    shutil.copytree(other, entry, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("damage", [flip_a_token, edit_the_summary, copy_another_entry])
+def test_damage_that_still_parses_is_noticed(cached_load, tmp_path, damage):
+    cached_load(ROWS[:9])
+    (other,) = tmp_path.glob("cache/*")
+    groups, _ = cached_load()
+    (entry,) = set(tmp_path.glob("cache/*")) - {other}
+    damage(entry, other)
+    assert cached_load() == (groups, False)
+    assert "is damaged" in cached_load.printed
+
+
+def test_a_damaged_entry_that_cannot_be_removed_is_refused(cached_load, tmp_path, monkeypatch):
+    cached_load()
+    flip_a_token(*tmp_path.glob("cache/*"), None)
+    monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
+    with pytest.raises(InputError, match="is damaged, and could not be replaced"):
+        cached_load()
+
+
+@pytest.mark.parametrize("change", ["edited", "half written", "edited and put back"])
+def test_a_file_that_changes_while_it_is_read_is_refused_and_not_cached(cached_load, tmp_path, monkeypatch, change):
+    path = tmp_path / "a.jsonl"
+
+    def prepare_while_it_changes(*arguments):
+        text = path.read_text()
+        status = path.stat()
+        path.write_text(text[:-9] if change == "half written" else text.replace("What", "Who?"))
+        summary = prepare.prepare(*arguments)
+        if change == "edited and put back":
+            path.write_text(text)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return summary
+
+    monkeypatch.setattr(cache, "prepare", prepare_while_it_changes)
+    with pytest.raises(InputError, match=r"a\.jsonl: changed while it was being read"):
+        cached_load()
+    assert not list(tmp_path.glob("cache/*"))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

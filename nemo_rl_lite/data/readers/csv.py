@@ -2,17 +2,24 @@
 
 import ast
 import csv
+import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
-from typing import Any, TextIO
+import tokenize
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any, Self, TextIO
 
 from nemo_rl_lite.data.readers.json import parse_json
-from nemo_rl_lite.data.readers.rows import MAX_CHARACTERS, TOO_LARGE, BadExample, Row, plain_name, within_limits
+from nemo_rl_lite.data.readers.rows import MAX_CHARACTERS, TOO_LARGE, BadExample, Gap, Row, plain_name, within_limits
+from nemo_rl_lite.data.readers.summary_lines import summary_kind
 from nemo_rl_lite.utils.errors import InputError
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.redaction import excerpt
 
 HEADER_LINES = 20  # the header is looked for among this many
+_HEADER_CHARACTERS = 1 << 16  # of each
+_MAX_LITERAL_PARTS = 100_000  # Python's parser takes up to a kilobyte for each
 _OPENING = re.compile(r"""(\[\s*)?\{\s*["']""")
 _KEY = re.compile(r"""["']\s*(role|from|rank|content|value|completion)\s*["']\s*:""", re.IGNORECASE)
 _MESSAGE_KEYS = ({"role", "content"}, {"from", "value"}, {"rank", "completion"})
@@ -24,7 +31,8 @@ def _find_header(lines: list[str], separators: str, known_columns: Collection[st
 
     def score(choice: tuple[int, str]) -> tuple[int, int]:
         index, separator = choice
-        names = {plain_name(cell.strip(' "\n')) for cell in lines[index].split(separator)}
+        cells = lines[index][:_HEADER_CHARACTERS].split(separator)
+        names = {plain_name(cell.strip(' "\n')) for cell in cells}
         names.discard("")
         known_names = names.intersection(known_columns)
         if index > 0 and not known_names:  # only the first line can be a header of unknown names
@@ -41,9 +49,10 @@ def _has_spaces_after_separators(header_line: str, separator: str) -> bool:
 
 
 def _check_no_repeats(header: list[str], place: str) -> None:
-    names = [plain_name(column) for column in header if column.strip()]
-    if len(set(names)) < len(names):
-        raise InputError(f"{place}: the column {max(names, key=names.count)!r} is there twice")
+    counts = Counter(plain_name(column) for column in header if column.strip())
+    for name, count in counts.items():
+        if count > 1:
+            raise InputError(f"{place}: the column {excerpt(name)} is there twice")
 
 
 def _holds_messages(cell: str) -> bool:
@@ -53,6 +62,15 @@ def _holds_messages(cell: str) -> bool:
     return any(pair <= keys for pair in _MESSAGE_KEYS)
 
 
+def _has_too_many_parts(literal: str) -> bool:
+    if len(literal) <= _MAX_LITERAL_PARTS:
+        return False
+    tokens = tokenize.generate_tokens(io.StringIO(literal).readline)
+    with suppress(tokenize.TokenError, SyntaxError):  # parsing it says more
+        return any(itertools.islice(tokens, _MAX_LITERAL_PARTS, None))
+    return False
+
+
 def _cell_value(cell: str) -> Any:
     """Parses a cell that holds messages, as JSON or as the Python that pandas writes. Other JSON stays text."""
     if not _holds_messages(cell):
@@ -60,6 +78,8 @@ def _cell_value(cell: str) -> Any:
     value = parse_json(cell)
     if not isinstance(value, BadExample):
         return value
+    if _has_too_many_parts(cell):
+        raise BadExample(f"a cell that is not JSON has over {_MAX_LITERAL_PARTS:,} parts; save it as JSON")
     try:
         return ast.literal_eval(cell)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
@@ -68,7 +88,7 @@ def _cell_value(cell: str) -> Any:
 
 def _row_value(header: list[str], cells: list[str], separator: str) -> Any:
     """Returns a row's fields by column name, or a BadExample."""
-    has_extra_cells = any(cell.strip() for cell in cells[len(header) :])
+    has_extra_cells = "".join(cells[len(header) :]).strip()
     if has_extra_cells or len(cells) < len(header):
         return BadExample(
             f"has {len(cells)} cell(s) under {len(header)} column(s); a cell that holds {separator!r} needs quotes"
@@ -88,7 +108,59 @@ def _bounded_lines(name: str, text: TextIO) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def read_csv(name: str, text: TextIO, known_columns: Collection[str]) -> Iterator[Row]:
+class _Records:
+    """Splits lines into records, each of which may span lines but not pass the limit on a row's size."""
+
+    def __init__(self, name: str, lines: Iterator[str], first_line: int, **dialect: Any) -> None:
+        self._name = name
+        self._first_line = first_line
+        self._reader = csv.reader(self._counted(lines), strict=True, **dialect)
+        self.place = ""  # where the latest record starts
+        self.size = 0  # its characters
+
+    def _counted(self, lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            self.size += len(line)
+            if self.size > MAX_CHARACTERS:
+                raise InputError(f"{self.place}: {TOO_LARGE}")
+            yield line
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[str]:
+        self.place = f"{self._name}, line {self._first_line + self._reader.line_num}"
+        self.size = 0
+        try:
+            return next(self._reader)
+        except csv.Error:
+            raise InputError(f"{self.place}: {_BAD_QUOTES}") from None
+
+
+def _rows(records: _Records, separator: str, warn: Callable[[str], None]) -> Iterator[Row]:
+    header = next(records)
+    while header and not header[-1].strip():
+        header.pop()
+    _check_no_repeats(header, records.place)
+    gap = Gap()
+    number = 0
+    for cells in records:
+        is_repeat = cells[: len(header)] == header
+        if is_repeat:
+            warn(f"{records.place} repeats the header, and is left out")
+        if is_repeat or not "".join(cells).strip():
+            gap.add(records.size, records.place)
+            continue
+        gap.close()
+        number += 1
+        kind = summary_kind(cells, number)
+        if kind:
+            shown = excerpt(separator.join(cells))
+            warn(f"{records.place} looks like {kind} ({shown}); unless you delete it, it is read as an example")
+        yield Row(records.place, _row_value(header, cells, separator))
+
+
+def read_csv(name: str, text: TextIO, known_columns: Collection[str], warn: Callable[[str], None]) -> Iterator[Row]:
     """Yields the rows under the header. Blank rows and repeats of the header are skipped."""
     csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
     lines = _bounded_lines(name, text)
@@ -97,27 +169,12 @@ def read_csv(name: str, text: TextIO, known_columns: Collection[str]) -> Iterato
     header_index, separator = _find_header(top, separators, known_columns)
     header_line = header_index + 1
     if any(above.strip(f' "\n{separator}') for above in top[:header_index]):
-        say(f"Data: the header of {name} is on line {header_line}; what is above it is left out")
-
-    reader = csv.reader(
+        warn(f"the header of {name} is on line {header_line}; what is above it is left out")
+    records = _Records(
+        name,
         itertools.chain(top[header_index:], lines),
+        header_line,
         delimiter=separator,
         skipinitialspace=_has_spaces_after_separators(top[header_index], separator),
-        strict=True,
     )
-    line = header_line  # where the row being read starts; a row can span lines
-    try:
-        header = next(reader)
-        while header and not header[-1].strip():
-            header.pop()
-        _check_no_repeats(header, f"{name}, line {line}")
-        line = header_line + reader.line_num
-        for cells in reader:
-            if cells[: len(header)] == header:
-                say(f"Data: {name}, line {line} repeats the header, and is left out")
-            elif any(cell.strip() for cell in cells):
-                yield Row(f"{name}, line {line}", _row_value(header, cells, separator))
-            line = header_line + reader.line_num
-    except csv.Error as error:
-        problem = TOO_LARGE if "limit" in str(error) else _BAD_QUOTES  # csv has one error class for both
-        raise InputError(f"{name}, line {line}: {problem}") from None
+    return _rows(records, separator, warn)

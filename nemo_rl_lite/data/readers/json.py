@@ -9,7 +9,16 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from nemo_rl_lite.data.readers.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, BadExample, Row, Written, within_limits
+from nemo_rl_lite.data.readers.rows import (
+    MAX_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadExample,
+    Gap,
+    Row,
+    Written,
+    within_limits,
+)
 from nemo_rl_lite.utils.errors import InputError
 
 _DOCUMENT_START = re.compile(r"\s*(\[|\{[ \t]*\n)")  # an array, or an object that spans lines
@@ -45,15 +54,22 @@ def parse_json(text: str) -> Any:
 
 def _read_lines(name: str, text: TextIO) -> Iterator[Row]:
     lines = iter(lambda: text.readline(MAX_CHARACTERS + 1), "")
+    gap = Gap()
     for number, line in enumerate(lines, 1):
+        place = f"{name}, line {number}"
         if len(line) > MAX_CHARACTERS:
-            yield Row(f"{name}, line {number}", BadExample(TOO_LARGE))
+            yield Row(place, BadExample(TOO_LARGE))
+            gap.close()
             while line and not line.endswith("\n"):  # skip the rest of it
                 line = text.readline(MAX_CHARACTERS)
+                gap.add(len(line), place)
             continue
-        line = line.strip().removeprefix("\ufeff")
-        if line:
-            yield Row(f"{name}, line {number}", parse_json(line))
+        content = line.strip().removeprefix("\ufeff")
+        if content:
+            yield Row(place, parse_json(content))
+            gap.close()
+        else:
+            gap.add(len(line), place)
 
 
 class _Window:
@@ -76,11 +92,13 @@ class _Window:
 
     def find(self, pattern: re.Pattern[str]) -> str:
         """Moves to the next character that matches and returns it, or "" at the end of the document."""
+        gap = Gap()
         while True:
             match = pattern.search(self.text, self.position)
             self.move_to(match.start() if match else len(self.text))
             if not self._refill():
                 return match[0] if match else ""
+            gap.add(MAX_CHARACTERS, self.place)
 
     def _refill(self) -> bool:
         """Reads on if a whole row might not be in view. Returns whether there was more to read."""
@@ -120,7 +138,8 @@ def _read_document(name: str, text: TextIO) -> Iterator[Row]:
     number = 0
     while character := window.find(row_start):
         if in_array and character == "]":
-            if window.text[window.position + 1 :].strip():
+            window.move_to(window.position + 1)
+            if window.find(_ROW_START):
                 raise InputError(f"{window.place}: more text follows the array; each row should be an object")
             return
         number += 1

@@ -1,11 +1,17 @@
 """A row of a user's file as the readers yield it, the limits on its size, and how its fields are looked up."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl_lite.utils.errors import InputError
+
 MAX_CHARACTERS = 4 << 20
 MAX_DEPTH = 32
+MAX_GAP = 256 << 20  # characters that are passed over between two rows
+SAMPLE_SIZE = 32 << 20
+_OVERHEAD = 64  # what a value or a line costs beside its text, in characters
 TOO_LARGE = f"is larger than the limit of {MAX_CHARACTERS:,} characters a row"
 TOO_DEEP = f"is nested more deeply than the limit of {MAX_DEPTH} levels"
 
@@ -25,6 +31,24 @@ class Written(float):
 
     def __init__(self, text: str) -> None:
         self.text = text
+
+
+class Gap:
+    """Counts the text that a reader passes over, since a small gzipped file can hold gigabytes of it."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def add(self, characters: int, place: str) -> None:
+        self._size += max(characters, _OVERHEAD)
+        if self._size > MAX_GAP:
+            raise InputError(
+                f"{place}: the next row does not begin within {MAX_GAP:,} characters or {MAX_GAP // _OVERHEAD:,} "
+                "lines; remove the blank or overlong text"
+            )
+
+    def close(self) -> None:
+        self._size = 0
 
 
 def within_limits(value: Any) -> Any:
@@ -47,13 +71,29 @@ def within_limits(value: Any) -> Any:
     return BadExample(TOO_DEEP)
 
 
+def is_too_large(value: Any) -> bool:
+    return isinstance(value, BadExample) and value.args == (TOO_LARGE,)
+
+
 def size_of(value: Any) -> int:
-    """Estimates a value's size in characters."""
+    """Estimates the memory that a value takes, in characters."""
     if isinstance(value, dict):
-        return sum(map(size_of, value.values()))
+        return _OVERHEAD + sum(len(str(key)) + size_of(item) for key, item in value.items())
     if isinstance(value, list):
-        return sum(map(size_of, value))
-    return len(value) if isinstance(value, str | bytes) else 1
+        return _OVERHEAD + sum(map(size_of, value))
+    return _OVERHEAD + (len(value) if isinstance(value, str | bytes) else 0)
+
+
+def first_rows(rows: Iterator[Row], count: int) -> list[Row]:
+    """Takes `count` rows, or fewer if they would fill too much memory."""
+    taken = []
+    size = 0
+    for row in rows:
+        taken.append(row)
+        size += size_of(row.value)
+        if len(taken) == count or size > SAMPLE_SIZE:
+            break
+    return taken
 
 
 def kind_of(value: Any) -> str:
