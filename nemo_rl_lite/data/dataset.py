@@ -82,11 +82,11 @@ def load_dataset(
     shared = config.model_dump(include={"columns", "encoding", "system_prompt", "on_bad_row", "on_long_row"})
     recorder = Recorder(replace(recipe, **shared), encoder)
     validation_recorder = recorder
-    validation = find_sources("data.validation", config.validation, config.encoding)
+    validation = find_sources("data.validation", config.validation, config)
     if evaluates and validation:  # the training data is not even read
         dataset = _load_split("validation", validation, recorder, config)
         return replace(dataset, validation=dataset.train)
-    train = find_sources("data.train", config.train, config.encoding)
+    train = find_sources("data.train", config.train, config)
     if evaluates and train and not config.validation_fraction:
         raise InputError("eval scores the validation data; name it with data.validation.data_path, not data.train")
     if not train:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nemo_rl_lite.data.formats import SAMPLE_ROWS, Shape, detect_shape, known_columns
-from nemo_rl_lite.data.readers.rows import Row, size_of
+from nemo_rl_lite.data.readers.rows import Row, first_rows, size_of
 from nemo_rl_lite.data.readers.sources import Source
 from nemo_rl_lite.data.records import SCHEMA, Recorded, Recorder
 from nemo_rl_lite.utils.errors import RunError
@@ -54,7 +54,7 @@ def _chunks(sources: Sequence[Source], recorder: Recorder, summary: Summary) -> 
     builder = recipe.builder
     for source in sources:
         rows = source.rows(known_columns([*recipe.columns.values(), *builder.numeric_columns]))
-        sample = list(itertools.islice(rows, SAMPLE_ROWS))
+        sample = first_rows(rows, SAMPLE_ROWS)
         shape = detect_shape([row.value for row in sample], recipe.columns, builder.needs_pairs, builder.extra_fields)
         summary.shapes.setdefault(str(shape or "no known shape"), []).append(source.name)
         chunk = []
