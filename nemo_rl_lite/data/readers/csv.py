@@ -96,7 +96,7 @@ def _row_value(header: list[str], cells: list[str], separator: str) -> Any:
     try:
         fields = {column: _cell_value(cell) for column, cell in zip(header, cells, strict=False) if column.strip()}
     except BadExample as problem:
-        return problem
+        return problem.with_traceback(None)  # which would keep the cells in memory
     return within_limits(fields)
 
 

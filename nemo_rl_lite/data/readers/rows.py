@@ -71,10 +71,6 @@ def within_limits(value: Any) -> Any:
     return BadExample(TOO_DEEP)
 
 
-def is_too_large(value: Any) -> bool:
-    return isinstance(value, BadExample) and value.args == (TOO_LARGE,)
-
-
 def size_of(value: Any) -> int:
     """Estimates the memory that a value takes, in characters."""
     if isinstance(value, dict):

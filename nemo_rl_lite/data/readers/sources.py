@@ -17,7 +17,7 @@ from nemo_rl_lite.data.readers.arrow import MAGICS, read_arrow, slices_of, value
 from nemo_rl_lite.data.readers.csv import read_csv
 from nemo_rl_lite.data.readers.huggingface import load_hub_dataset, saved_dataset_files
 from nemo_rl_lite.data.readers.json import read_json
-from nemo_rl_lite.data.readers.rows import TOO_LARGE, Row, is_too_large
+from nemo_rl_lite.data.readers.rows import BadExample, Row
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import warn
 from nemo_rl_lite.utils.text_files import as_text, open_binary
@@ -91,8 +91,9 @@ class File:
         self.warnings = []
         with open_binary(Path(self.name)) as file, closing(self._read(file, known_columns)) as rows:
             for row in rows:
-                if is_too_large(row.value) and not self.skips_bad_rows:  # at once, since reading on can take minutes
-                    raise InputError(f"{row.place}: {TOO_LARGE}. data.on_bad_row=skip skips such rows")
+                # At once, since a bad row may be vast, and rows are read well ahead of their use.
+                if isinstance(row.value, BadExample) and not self.skips_bad_rows:
+                    raise InputError(f"{row.place}: {row.value}. data.on_bad_row=skip skips such rows")
                 yield row
 
     def _warn(self, text: str) -> None:
