@@ -75,7 +75,8 @@ class Algorithm(ABC, Generic[Config]):
         self.policy.attach(REFERENCE_LOGPROBS, reference)
 
     def load_policy(self, cluster: Cluster, reference: Reference) -> Model:
-        return load_model(cluster.workers, self.config.policy, reference, self.config.schedule.seed, self.job.sample)
+        policy = self.job.config.policy  # the job's has the pinned revision
+        return load_model(cluster.workers, policy, reference, self.config.schedule.seed, self.job.sample)
 
     def step(self, step: int, examples: list[Any], lr: float) -> StepResult:
         batch = self.policy.forward_backward(examples, self.loss_fn)

@@ -16,7 +16,8 @@ from nemo_rl_lite.config.schema import AlgorithmSettings, ReferenceSettings, Run
 from nemo_rl_lite.data.builder import GroupBuilder
 from nemo_rl_lite.loss import OLD_LOGPROBS, REFERENCE_LOGPROBS, LossInput, LossOutput, reference_gap
 from nemo_rl_lite.utils.errors import InputError
-from nemo_rl_lite.utils.user_code import Function
+from nemo_rl_lite.utils.source_files import function_digests
+from nemo_rl_lite.utils.user_code import SOURCES, Function
 
 _HYDRAS_NAMES = ("defaults", "hydra", "precision", "size")
 
@@ -111,6 +112,7 @@ def register_algorithm(
             raise InputError(f"register_algorithm: {name}'s loss should take (settings, batch)") from None
         algorithm = _algorithm(loss, builder)
         register(schema, lambda: algorithm)  # replaces an earlier one, since a notebook's cell may be run again
+        SOURCES["algorithm", name] = function_digests(loss)
         return loss
 
     return decorate

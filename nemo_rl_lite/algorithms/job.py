@@ -26,14 +26,24 @@ def _as_group(example: Group | Prompt) -> Group:
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """What a run was started with, for its record."""
+
+    settings: dict[str, Any]  # as the user gave them
+    revisions: dict[str, str]  # the commit of each hub model, by its role
+    code: dict[str, dict[str, str]]  # the hashes of users' source, by the key that names it
+
+
+@dataclass(frozen=True)
 class Job:
-    config: RunConfig
+    config: RunConfig  # with the hub's revisions pinned
     folder: RunFolder
     checkpoints: CheckpointStore
     encoder: ChatEncoder
     dataset: Dataset
     max_length: int  # policy.max_total_sequence_length, or the model's context length if that is lower
     evaluates: bool  # it then validates once, and takes no step
+    provenance: Provenance
 
     @property
     def steps_per_epoch(self) -> int:

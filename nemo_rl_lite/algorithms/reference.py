@@ -5,7 +5,7 @@ from pathlib import Path
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.cluster.group import WorkerGroup
 from nemo_rl_lite.cluster.model import Metrics, Model, load_model
-from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.config.schema import PolicyConfig, RunConfig
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.tracking.model_card import parent_of
 from nemo_rl_lite.tracking.verdict import judge_reference
@@ -14,29 +14,30 @@ from nemo_rl_lite.utils.terminal import say, warn
 from nemo_rl_lite.workers.refit import RefitWorker
 
 
-def find_other_reference(job: Job) -> str | None:
-    """Returns the reference's name, if that is not the policy as it is loaded."""
+def find_other_reference(job: Job) -> PolicyConfig | None:
+    """Returns the policy's config with the reference's name and revision, if that is not the policy as it is loaded."""
     settings = job.config.reference_settings
     if settings is None:
         return None
     name = settings.reference_model_name
+    revision = job.provenance.revisions.get("reference")
     key = f"{job.config.algorithm}.reference_model_name"
-    policy_name = job.config.policy.model_name
+    policy = job.config.policy
     if job.evaluates and not name:
-        name = parent_of(Path(policy_name))
+        name, revision = parent_of(Path(policy.model_name)) or (None, None)
         found = f"{name}, the parent in the model's card" if name else "the model itself, so every reward is 0"
         say(f"Reference: {found}; {key} names another")
-    if name:
-        theirs = load_model_config(name, key).get_text_config().vocab_size
-        ours = load_model_config(policy_name).get_text_config().vocab_size
-        if theirs != ours:
-            raise InputError(f"{key}: has {theirs} tokens and the policy {ours}; they must share a tokenizer")
-    return name
+    if not name:
+        return None
+    theirs = load_model_config(name, key, revision).get_text_config().vocab_size
+    ours = load_model_config(policy.model_name, revision=policy.revision).get_text_config().vocab_size
+    if theirs != ours:
+        raise InputError(f"{key}: has {theirs} tokens and the policy {ours}; they must share a tokenizer")
+    return policy.model_copy(update={"model_name": name, "revision": revision})
 
 
-def load_other_reference(job: Job, workers: WorkerGroup[RefitWorker], model_name: str) -> Model:
+def load_other_reference(job: Job, workers: WorkerGroup[RefitWorker], config: PolicyConfig) -> Model:
     """Loads a frozen model with the policy's precision and parallelism."""
-    config = job.config.policy.model_copy(update={"model_name": model_name})
     return load_model(workers, config, None, job.config.schedule.seed, job.sample, name="reference", trainable=False)
 
 

@@ -9,7 +9,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ Hasher = Callable[[list[Path]], list[str | OSError]]  # like `checksums_of`; the
 class Checkpoint:
     path: Path
     state: dict[str, Any]
+    changes: dict[str, str] = field(default_factory=dict)  # in the run that resumes it, described, by their keys
 
     @property
     def step(self) -> int:

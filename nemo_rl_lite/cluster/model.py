@@ -250,7 +250,7 @@ def load_model(
     A `reference` is a frozen copy of its first weights, attached to it. Load frozen models before the trained one,
     which fits its activations to the GPU memory that is then free.
     """
-    check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
+    check_sizes(config.dtensor_cfg, load_model_config(config.model_name, revision=config.revision), workers.per_node)
     say("Loading the weights, and checking the patched model against the stock one")
     config = config.model_copy(update={"model_name": absolute_name(config.model_name)})
     request = LoadRequest(name, config, seed, trainable, reference)

@@ -47,6 +47,7 @@ class Sampler:
         model = policy.config.model_name
         tokenizer = absolute_name(policy.config.tokenizer.name or model)
         config = EngineConfig(model, tokenizer, on_gpus, self.dtype, max_length, stop_ids, self.generation)
+        config = replace(config, revision=policy.config.revision, tokenizer_revision=policy.config.tokenizer_revision)
         self._engines.call(Engine.load, config)
         link = engines.new_link()
         self._open(link)

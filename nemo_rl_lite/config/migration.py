@@ -72,6 +72,7 @@ NEMO_RL = {
 # Our key for each of TRL's.
 TRL = {
     "model_name_or_path": "policy.model_name",
+    "model_revision": "policy.revision",
     "learning_rate": "policy.optimizer.kwargs.lr",
     "lr_scheduler_type": "policy.scheduler.name",
     "beta": "dpo.reference_policy_kl_penalty, or loss_fn.reference_policy_kl_penalty in GRPO",

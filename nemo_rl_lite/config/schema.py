@@ -45,6 +45,8 @@ class ReferenceSettings(AlgorithmSettings):
 class TokenizerConfig(Section):
     name: Name | None = None
     """A hub id or a folder; null is the model's."""
+    revision: Name | None = None
+    """Its branch, tag or commit on the hub; null is the latest when the run begins, or with no name the model's."""
     chat_template: Name | None = None
     """Jinja text, a file of it, `plain` or `passthrough`; null is the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -121,6 +123,8 @@ class Fp8Config(Section):
 class PolicyConfig(Section):
     model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id or a folder."""
+    revision: Name | None = None
+    """A branch, tag or commit on the hub; null is the latest when the run begins. A resume keeps to that commit."""
     precision: Precision = "bfloat16-mixed"
     """`float32`, `bfloat16-mixed` or `bfloat16`; see docs/precision.md."""
     grad_reduce_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -143,6 +147,10 @@ class PolicyConfig(Section):
     scheduler: SchedulerConfig = SchedulerConfig()
     dtensor_cfg: DTensorConfig = DTensorConfig()
     fp8_cfg: Fp8Config = Fp8Config()
+
+    @property
+    def tokenizer_revision(self) -> str | None:
+        return self.tokenizer.revision or (None if self.tokenizer.name else self.revision)
 
 
 class CheckpointingConfig(Section):

@@ -22,6 +22,8 @@ class EngineConfig:
     max_length: int
     stop_ids: list[int]
     generation: GenerationConfig
+    revision: str | None = None  # of a hub model
+    tokenizer_revision: str | None = None
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class TransformersEngine:
         self.config = config
         self.version = 0
         self.device = torch.device("cuda:0" if config.on_gpu else "cpu")
-        self.model = load_model(config.model_name).eval().requires_grad_(False)
+        self.model = load_model(config.model_name, config.revision).eval().requires_grad_(False)
         self.model.set_attn_implementation(fastest_stock_attention(self.model))
         group_queries(self.model)
         self.model.config.output_router_logits = False
@@ -107,7 +107,9 @@ class TransformersEngine:
         patch_linears(self.model, self.device, config.dtype)
         self.model.to(self.device)
         self._stop_strings = config.generation.stop_strings or []
-        self._tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_name) if self._stop_strings else None
+        self._tokenizer = None
+        if self._stop_strings:
+            self._tokenizer = AutoTokenizer.from_pretrained(config.tokenizer_name, revision=config.tokenizer_revision)
 
         # Unequal lengths, so that the trial pads a prompt and drops a finished sequence.
         trial = [Request([3, 4], seed=0, max_new_tokens=2), Request([3], seed=0, max_new_tokens=3)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.utils.compat.transformers import supports_sdpa
@@ -15,6 +16,7 @@ from nemo_rl_lite.utils.errors import InputError, summarize
 
 _SAMPLE_BYTES = 1 << 16
 _SAMPLES_PER_FILE = 256
+_SMALL_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")  # a model or a tokenizer has one of them
 
 
 def quiet_transformers() -> None:
@@ -46,13 +48,28 @@ def model_fingerprint(name: str) -> str:
     return digest.hexdigest()
 
 
-def load_model_config(name: str, key: str = "policy.model_name") -> PreTrainedConfig:
+def _described(name: str, revision: str | None) -> str:
+    return f"{name!r} at revision {revision}" if revision else repr(name)
+
+
+def hub_commit(name: str, revision: str | None, key: str) -> str:
+    """Returns the commit that a hub model's branch or tag now stands for. Offline, the hub's cache answers."""
+    errors = []
+    for file in _SMALL_FILES:
+        try:
+            return Path(cached_file(name, file, revision=revision)).parent.name  # it is in snapshots/COMMIT
+        except Exception as error:  # the hub's client raises its own kinds
+            errors.append(error)
+    raise InputError(f"{key}: {_described(name, revision)} is no folder or readable hub id: {summarize(errors[0])}")
+
+
+def load_model_config(name: str, key: str = "policy.model_name", revision: str | None = None) -> PreTrainedConfig:
     """Loads a model's config, and refuses a model whose config shows that it cannot be trained."""
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
         problem = "holds no model that transformers knows" if Path(name).is_dir() else "is no folder or readable hub id"
-        raise InputError(f"{key}: {name!r} {problem}: {summarize(error)}") from None
+        raise InputError(f"{key}: {_described(name, revision)} {problem}: {summarize(error)}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"{key}: {name!r} is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
@@ -73,14 +90,19 @@ def position_limit(config: PreTrainedConfig, samples: bool) -> int | None:
     return None if has_rope and not samples else limit
 
 
-def load_model(name: str) -> PreTrainedModel:
+def load_model(name: str, revision: str | None = None) -> PreTrainedModel:
     """Loads a model in fp32 on the CPU with eager attention, which is the form that the probe trusts."""
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False, output_loading_info=True
+            name,
+            revision=revision,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     except Exception as error:
-        raise InputError(f"the weights of {name!r} cannot be loaded: {summarize(error)}") from None
+        raise InputError(f"the weights of {_described(name, revision)} cannot be loaded: {summarize(error)}") from None
     missing = sorted(report["missing_keys"])
     if missing:
         raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")

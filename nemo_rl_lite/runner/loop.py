@@ -39,7 +39,8 @@ def train(run: PreparedRun) -> None:
             if resume_point.is_finished:
                 return
             if not restarts:
-                sizes = measure_model(job.config.policy, load_model_config(job.config.policy.model_name))
+                policy = job.config.policy
+                sizes = measure_model(policy, load_model_config(policy.model_name, revision=policy.revision))
                 check_disk(job, sizes)
             try:
                 with run.start(Launch(folders, restarting=restarts > 0)) as algorithm:
@@ -86,7 +87,9 @@ def _run(algorithm: Algorithm[Any], resume_point: ResumePoint, stop: StopRequest
         with job.folder.writing_model(job.total_steps) as folder:
             algorithm.policy.export(folder)
             job.encoder.tokenizer.save_pretrained(folder)
-            write_model_card(folder, job.config.algorithm, job.dataset.fingerprint, resume_point.record["settings"])
+            settings = resume_point.record["settings"]
+            revision = job.config.policy.revision
+            write_model_card(folder, job.config.algorithm, job.dataset.fingerprint, settings, revision)
 
 
 def _take_steps(

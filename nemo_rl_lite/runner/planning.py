@@ -53,7 +53,7 @@ class Planner:
 
     def __init__(self, config: RunConfig, gpu_bytes: int) -> None:
         quiet_transformers()
-        self._model_config = load_model_config(config.policy.model_name)
+        self._model_config = load_model_config(config.policy.model_name, revision=config.policy.revision)
         limit = position_limit(self._model_config, samples=config.generation is not None)
         length = min(config.policy.max_total_sequence_length, limit or config.policy.max_total_sequence_length)
         self.config: RunConfig = _changed(config, {"policy.max_total_sequence_length": length})

@@ -6,23 +6,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_rl_lite.algorithms.base import Algorithm
-from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.algorithms.job import Job, Provenance
 from nemo_rl_lite.algorithms.registry import algorithm_class
 from nemo_rl_lite.checkpoint.store import CheckpointStore
 from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch
 from nemo_rl_lite.cluster.launch import start_cluster
 from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.data.builder import GroupBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.tokenizer import load_tokenizer
 from nemo_rl_lite.data.dataset import Dataset, load_dataset
 from nemo_rl_lite.data.records import Recipe
 from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
+from nemo_rl_lite.runner.revisions import find_revisions, pinned
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
 from nemo_rl_lite.tracking.tensorboard_run import check_tensorboard
 from nemo_rl_lite.tracking.wandb_run import check_wandb
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.user_code import sources_of
 
 
 class LoadedData(NamedTuple):
@@ -47,8 +50,10 @@ class PreparedRun(NamedTuple):
 def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
     """Tokenizes the data, or finds it in the cache. It reads no weights."""
     quiet_transformers()
-    model_config = load_model_config(config.policy.model_name)
-    say(f"Model: {config.policy.model_name} ({model_config.model_type})")
+    revision = config.policy.revision
+    model_config = load_model_config(config.policy.model_name, revision=revision)
+    at_revision = f", at revision {revision}" if revision else ""
+    say(f"Model: {config.policy.model_name} ({model_config.model_type}){at_revision}")
     max_length = config.policy.max_total_sequence_length
     context_length = position_limit(model_config, samples=config.generation is not None)
     if context_length and context_length < max_length:
@@ -93,6 +98,25 @@ def _check_training(job: Job) -> None:
         raise InputError(f"logger.profile_step: the run has only {job.total_steps} steps")
 
 
+def _earlier_record(folder: RunFolder, checkpoints: CheckpointStore) -> dict[str, Any]:
+    """Returns the record of the run that this one resumes or branches from, or nothing for a new one."""
+    record = folder.record()
+    if record:
+        return record
+    checkpoint = checkpoints.latest(hasher=None)
+    return checkpoint.state["run"] if checkpoint else {}
+
+
+def _users_code(config: RunConfig) -> dict[str, dict[str, str]]:
+    """Returns the hashes of the users' source that the algorithm has imported, by the key that names each function."""
+    name = config.algorithm
+    code = {f"{name}'s loss": sources_of(name)}
+    for key, value in leaves(config.schedule.model_dump(), name):
+        texts = value if isinstance(value, list) else [value]
+        code[key] = {file: digest for text in texts for file, digest in sources_of(text).items()}
+    return {key: digests for key, digests in code.items() if digests}
+
+
 def prepare_run(config: RunConfig, evaluates: bool = False) -> PreparedRun:
     algorithm = algorithm_class(config.algorithm).create(config)
     folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
@@ -100,8 +124,11 @@ def prepare_run(config: RunConfig, evaluates: bool = False) -> PreparedRun:
         folder.check_usable()
     checkpoint_dir = Path(config.checkpointing.checkpoint_dir or folder.path / "checkpoints")
     checkpoints = CheckpointStore(checkpoint_dir.expanduser().absolute(), config.checkpointing)
+    revisions = find_revisions(config, {} if evaluates else _earlier_record(folder, checkpoints))
+    provenance = Provenance(config.model_dump(mode="json"), revisions, _users_code(config))
+    config = pinned(config, revisions)
     data = load_data(config, evaluates)
-    job = Job(config, folder, checkpoints, data.encoder, data.dataset, data.max_length, evaluates)
+    job = Job(config, folder, checkpoints, data.encoder, data.dataset, data.max_length, evaluates, provenance)
     if not evaluates:
         _check_training(job)
     algorithm.prepare(job)

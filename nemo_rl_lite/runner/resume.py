@@ -1,16 +1,18 @@
 """Decides where a run begins, from what its folders hold. It refuses to resume another run's work."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.checkpoint.store import FORMAT, Checkpoint, Hasher, check_format
-from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.model.pretrained import model_fingerprint
+from nemo_rl_lite.runner.changes import changed_settings, edited_code
+from nemo_rl_lite.runner.ownership import check_owner, folders_of
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.redaction import redacted
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import say, warn
 
 Record = dict[str, Any]  # says which run this is, in output_dir and in each checkpoint
 
@@ -36,6 +38,7 @@ def _identity(job: Job) -> dict[str, Any]:
     return {
         "algorithm": config.algorithm,
         "model": model_fingerprint(config.policy.model_name),
+        "model revision": config.policy.revision,
         "training data": job.dataset.fingerprint,
         "seed": config.schedule.seed,
         "data.shuffle": config.data.shuffle,
@@ -44,11 +47,26 @@ def _identity(job: Job) -> dict[str, Any]:
     }
 
 
+def _new_record(job: Job) -> Record:
+    """Describes this run. Records of earlier versions lack the keys after "settings"."""
+    reference = job.config.reference_settings
+    reference_name = reference.reference_model_name if reference else None
+    return {
+        "format": FORMAT,
+        "id": uuid.uuid4().hex[:12],
+        "identity": _identity(job),
+        "settings": redacted(job.provenance.settings | {"output_dir": str(job.folder.path)}),
+        "folders": folders_of(job),
+        "revisions": job.provenance.revisions,
+        "code": job.provenance.code,
+        "reference": model_fingerprint(reference_name) if reference_name else None,
+    }
+
+
 def _changes(earlier: Record, now: Record) -> dict[str, str]:
-    """Describes each setting that both records have and that differs."""
-    before = dict(leaves(earlier["settings"]))
-    after = dict(leaves(now["settings"]))
-    return {key: f"{key} {before[key]} -> {value}" for key, value in after.items() if before.get(key, value) != value}
+    """Describes each setting that differs."""
+    defaults = SCHEMAS[now["identity"]["algorithm"]]().model_dump(mode="json")
+    return changed_settings(earlier["settings"], now["settings"], defaults)
 
 
 def _check_same_run(job: Job, earlier: Record, now: Record, where: str) -> None:
@@ -65,6 +83,17 @@ def _check_same_run(job: Job, earlier: Record, now: Record, where: str) -> None:
         raise InputError(f"{where} holds a run that differs in its {name} ({detail}); name another folder")
 
 
+def _check_same_reference(job: Job, earlier: Record, now: Record, where: str) -> None:
+    """Refuses other weights under the reference's name. To name another reference is a change that the user means."""
+    key = f"{job.config.algorithm}.reference_model_name"
+    is_replaced = earlier.get("reference") and now["reference"] and earlier["reference"] != now["reference"]
+    if is_replaced and key not in _changes(earlier, now):
+        raise InputError(
+            f"{where} holds a run that differs in its reference (the content of {key} has changed). Put the earlier "
+            "weights back, or move the new ones to another folder and name that, to continue with them"
+        )
+
+
 def _check_finished_run(job: Job, earlier: Record, now: Record) -> None:
     folder = job.folder.path
     changed = [text for key, text in _changes(earlier, now).items() if not key.startswith(_NO_EFFECT_ON_TRAINING)]
@@ -74,6 +103,8 @@ def _check_finished_run(job: Job, earlier: Record, now: Record) -> None:
             "Name another folder, or give it more steps and epochs to extend it"
         )
     say(f"The run in {folder} has finished its {job.total_steps} steps; more steps and epochs would extend it")
+    for text in edited_code(earlier, now).values():
+        warn(f"{text} since the run finished; name another output_dir to train with it")
 
 
 def _check_may_start_over(job: Job, earlier: Record) -> None:
@@ -90,6 +121,8 @@ def _check_may_start_over(job: Job, earlier: Record) -> None:
 def _check_checkpoint(job: Job, checkpoint: Checkpoint, now: Record) -> None:
     saved = checkpoint.state["run"]
     _check_same_run(job, saved, now, str(checkpoint.path))
+    _check_same_reference(job, saved, now, str(checkpoint.path))
+    check_owner(job, saved)
     if saved["id"] != now["id"] and not checkpoint.path.is_relative_to(job.folder.path):
         raise InputError(
             f"checkpointing.checkpoint_dir: {job.checkpoints.folder} belongs to the run in "
@@ -103,23 +136,42 @@ def _check_checkpoint(job: Job, checkpoint: Checkpoint, now: Record) -> None:
 def find_resume_point(job: Job) -> ResumePoint:
     """Finds the latest checkpoint. It writes nothing and reads no tensors, which `confirm` does on the workers."""
     folder = job.folder.path
-    settings = redacted(job.config.model_dump(mode="json") | {"output_dir": str(folder)})
-    now = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "identity": _identity(job), "settings": settings}
+    now = _new_record(job)
     earlier = job.folder.record()
     if earlier:
         check_format(earlier, folder)
         _check_same_run(job, earlier, now, f"output_dir: {folder}")
+        _check_same_reference(job, earlier, now, f"output_dir: {folder}")
         now["id"] = earlier["id"]
     if earlier.get("exported_step") == job.total_steps and (folder / "model").exists():
         _check_finished_run(job, earlier, now)
         return ResumePoint(now, is_finished=True)
 
+    if earlier:
+        check_owner(job, earlier)
     checkpoint = job.checkpoints.latest(hasher=None)
     if checkpoint:
         _check_checkpoint(job, checkpoint, now)
     elif earlier:
         _check_may_start_over(job, earlier)
     return ResumePoint(now, checkpoint)
+
+
+def _report_changes(saved: Record, now: Record) -> dict[str, str]:
+    """Tells the user what has changed since a checkpoint, and returns that by key."""
+    changes = _changes(saved, now)
+    if changes:
+        say(f"  changed since: {', '.join(changes.values())}")
+    edits = edited_code(saved, now)
+    for text in edits.values():
+        warn(f"{text} since the checkpoint, so the steps from here on use other code than those before")
+    names = {"revisions": "hub revisions", "code": "your functions' source", "reference": "reference weights"}
+    unknown = [name for key, name in names.items() if now[key] and key not in saved]
+    if unknown:
+        say(f"  not compared, since the version that saved it kept no record of them: {', '.join(unknown)}")
+    if saved["identity"]["training data"] != now["identity"]["training data"]:
+        changes["training data"] = "the training data's tokens have changed"
+    return changes | edits
 
 
 def confirm(job: Job, resume_point: ResumePoint, hasher: Hasher) -> ResumePoint:
@@ -131,7 +183,5 @@ def confirm(job: Job, resume_point: ResumePoint, hasher: Hasher) -> ResumePoint:
         raise InputError(f"{resume_point.checkpoint.path} was removed while the workers started")
     _check_checkpoint(job, checkpoint, resume_point.record)
     say(f"Resuming from {checkpoint.path}, after step {checkpoint.step} of {job.total_steps}")
-    changes = _changes(checkpoint.state["run"], resume_point.record)
-    if changes:
-        say(f"  changed since: {', '.join(changes.values())}")
-    return ResumePoint(resume_point.record, checkpoint)
+    changes = _report_changes(checkpoint.state["run"], resume_point.record)
+    return ResumePoint(resume_point.record, replace(checkpoint, changes=changes))

@@ -12,12 +12,16 @@ from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.source_files import by_relative_name, file_digests, function_digests
 
 Kind = Literal["loss", "reward", "environment"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 REGISTERED: dict[Kind, dict[str, Callable[..., Any]]] = {"loss": {}, "reward": {}, "environment": {}}
 USERS_MODULES: list[ModuleType] = []  # the files that configs have named, and the sibling files that they import
+# The hashes of each function's source when it was imported, by its kind and its name in a config.
+SOURCES: dict[tuple[str, str], dict[str, str]] = {}
+_SIBLINGS: dict[Path, str] = {}  # the hash of each file that a named file has imported
 _PARAMETERS = {"loss": ["batch"], "reward": ["prompt", "completion", "row"], "environment": ["messages", "row"]}
 
 
@@ -27,6 +31,7 @@ def _decorator(kind: Kind, name: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         REGISTERED[kind][name] = function  # replaces an earlier one, since a notebook's cell may be run again
+        SOURCES[kind, name] = function_digests(function)
         return function
 
     return register
@@ -59,9 +64,22 @@ def describe_failure(error: BaseException, where: Callable[..., Any] | Path) -> 
     return f"{type(error).__name__}{at_line}: {error}"
 
 
+def _forget_if_edited(siblings: dict[Path, str]) -> None:
+    """Has Python import a file's siblings again if one has been edited since an earlier run in this process."""
+    is_edited = any(_SIBLINGS.get(file, digest) != digest for file, digest in siblings.items())
+    _SIBLINGS.update(siblings)
+    if not is_edited:
+        return
+    files = set(map(str, siblings))
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and isinstance(module, ModuleType) and vars(module).get("__file__") in files:
+            del sys.modules[name]
+    USERS_MODULES[:] = [module for module in USERS_MODULES if module.__name__ in sys.modules]
+
+
 @functools.cache
-def _import_file(path: Path, modified: int) -> ModuleType:
-    """Imports a file once for each modification time. The file may import its siblings."""
+def _import_file(path: Path, modified: int, digests: tuple[str, ...]) -> ModuleType:
+    """Imports a file once for each version of it and of the siblings that it imports."""
     spec = importlib.util.spec_from_file_location(f"_users_{path.stem}_{abs(hash(path))}", path)
     assert spec
     assert spec.loader
@@ -84,19 +102,28 @@ def _names_defined_in(module: ModuleType) -> list[str]:
     return [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
 
 
-def _function_in_file(key: str, file: str, name: str) -> Callable[..., Any]:
+def _function_in_file(kind: Kind, key: str, file: str, name: str) -> Callable[..., Any]:
     path = Path(file).expanduser().absolute()
     if not path.is_file():
         raise InputError(f"{key}: no such file: {file} (looked from {Path.cwd()})")
+    digests = file_digests(path)
+    _forget_if_edited({sibling: digest for sibling, digest in digests.items() if sibling != path})
     try:
-        module = _import_file(path, path.stat().st_mtime_ns)
+        module = _import_file(path, path.stat().st_mtime_ns, tuple(digests.values()))
     except (Exception, SystemExit) as error:
         raise InputError(f"{key}: {file} cannot be imported: {describe_failure(error, path)}") from None
     function = getattr(module, name, None)
     if not callable(function):
         defined = ", ".join(_names_defined_in(module)) or "none"
         raise InputError(f"{key}: {file} has no function {name!r}; it has {defined}")
+    SOURCES[kind, f"{file}:{name}"] = by_relative_name(digests, path.parent, Path(file).parent)
     return function
+
+
+def sources_of(text: str) -> dict[str, str]:
+    """Returns the hashes of the source behind a name in a config. There are none if it names no user's function."""
+    matches = [digests for (_, name), digests in SOURCES.items() if name == text]
+    return {file: digest for digests in matches for file, digest in digests.items()}
 
 
 def find_function(kind: Kind, key: str, text: str, builtin: Iterable[str] = ()) -> Callable[..., Any]:
@@ -106,7 +133,7 @@ def find_function(kind: Kind, key: str, text: str, builtin: Iterable[str] = ()) 
     """
     file, _, name = text.rpartition(":")
     if file.endswith(".py"):
-        function = _function_in_file(key, file, name)
+        function = _function_in_file(kind, key, file, name)
     elif text in REGISTERED[kind]:
         function = REGISTERED[kind][text]
     else:

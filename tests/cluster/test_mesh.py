@@ -158,7 +158,7 @@ def test_only_the_first_rank_reads_the_weights(workers, tiny_model):
         from nemo_rl_lite.model import loading
 
         worker.reads, read = [], loading.load_model
-        loading.load_model = lambda name: worker.reads.append(name) or read(name)
+        loading.load_model = lambda name, revision: worker.reads.append(name) or read(name, revision)
 
     workers.apply(count_reads)
     load_policy(workers, tiny_model("llama"))

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from nemo_rl_lite.checkpoint.tensors import file_name
+from nemo_rl_lite.runner.prepare import prepare_run
+from nemo_rl_lite.runner.resume import find_resume_point
 from nemo_rl_lite.tracking.run_folder import RunFolder
 from nemo_rl_lite.utils.errors import Interrupted
 from tests.support.runs import read_metrics, trained, write_jsonl
@@ -38,6 +40,14 @@ def run(algorithm, model, folder, *more):
 
     (config,) = load_configs(overrides(algorithm, model, folder, *more), algorithm=algorithm)
     return trained(config)
+
+
+def resume_point(algorithm, model, folder, *more):
+    """Decides where a run would begin, without starting it."""
+    from nemo_rl_lite.cli.compose import load_configs
+
+    (config,) = load_configs(overrides(algorithm, model, folder, *more), algorithm=algorithm)
+    return find_resume_point(prepare_run(config).job)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class DPO(Algorithm[DPOConfig]):
         self.job = job
         if self.other_reference:  # it is unloaded before the policy needs the memory
             reference = load_other_reference(job, cluster.workers, self.other_reference)
-            with_reference = precompute_reference(job, reference, self.other_reference)
+            with_reference = precompute_reference(job, reference, self.other_reference.model_name)
             reference.unload()
             self.policy = self.load_policy(cluster, None)
             self.job = with_reference

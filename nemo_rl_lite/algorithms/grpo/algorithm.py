@@ -13,6 +13,7 @@ from nemo_rl_lite.algorithms.grpo.advantages import rewards_vary, with_advantage
 from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.algorithms.grpo.dynamic_sampling import sample_spares
 from nemo_rl_lite.algorithms.grpo.loss import grpo_loss
+from nemo_rl_lite.algorithms.grpo.saved_rollout import outdating_changes
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.algorithms.on_policy import OnPolicyAlgorithm
 from nemo_rl_lite.algorithms.user_loss import choose_loss
@@ -89,6 +90,12 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
     def state(self) -> dict[str, Any]:
         return {"rollout": None}  # so that the run may be resumed as an asynchronous one
 
+    def resume(self, checkpoint: Checkpoint) -> None:
+        super().resume(checkpoint)
+        changes = ", ".join(outdating_changes(checkpoint))
+        if changes and checkpoint.state["algorithm"]["rollout"]:
+            say(f"The saved rollout of step {checkpoint.step + 1} is dropped, and is sampled again: {changes}")
+
     def _summarize(self, step: int, episodes: list[list[Episode]], groups: list[Group], started: float) -> Rollout:
         everything = [episode for group in episodes for episode in group]
         metrics = episode_metrics(everything) | {
@@ -150,6 +157,6 @@ class AsyncGRPO(GRPO):
     def resume(self, checkpoint: Checkpoint) -> None:
         super().resume(checkpoint)
         saved = checkpoint.state["algorithm"]["rollout"]
-        if saved:
+        if saved and not outdating_changes(checkpoint):
             groups = [Group(**group) for group in saved["groups"]]
             self._ahead = Rollout(**saved | {"groups": groups})

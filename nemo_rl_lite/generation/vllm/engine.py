@@ -64,7 +64,9 @@ class VllmEngine:
 
             self.llm = LLM(
                 config.model_name,
+                revision=config.revision,
                 tokenizer=config.tokenizer_name,
+                tokenizer_revision=config.tokenizer_revision,
                 skip_tokenizer_init=not config.generation.stop_strings,
                 dtype=str(config.dtype).removeprefix("torch."),
                 max_model_len=config.max_length,
