@@ -62,7 +62,8 @@ def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]]:
-    lm, notes, probe = build_logprob_model(load_model(config.model_name), config.max_total_sequence_length)
+    stock = load_model(config.model_name, config.revision)
+    lm, notes, probe = build_logprob_model(stock, config.max_total_sequence_length)
     model = lm.model
     first_names = {weight: name for name, weight in model.named_parameters()}
     spec = ModelSpec(

@@ -37,7 +37,7 @@ def load_tokenizer(config: PolicyConfig) -> PreTrainedTokenizerBase:
     key = "policy.tokenizer.name" if config.tokenizer.name else "policy.model_name"
     name = config.tokenizer.name or config.model_name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=config.tokenizer_revision, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{key}: no tokenizer can be loaded from {name!r}: {summarize(error)}") from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one where files are missing
