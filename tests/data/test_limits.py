@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import mmap
 import os
 import signal
 import time
@@ -115,8 +116,9 @@ def test_rows_that_fit_only_one_at_a_time_are_each_read_once(tmp_path, monkeypat
 
 def test_a_child_that_grows_or_crashes_is_reported():
     def grow():
-        held = b"a" * (64 << 20)
-        time.sleep(60)
+        held = mmap.mmap(-1, 64 << 20, flags=mmap.MAP_PRIVATE)  # new pages; the heap may have free ones
+        held.write(b"a" * len(held))
+        time.sleep(10)
         yield len(held)
 
     def crash():
