@@ -76,7 +76,7 @@ class Algorithm(ABC, Generic[Config]):
         self.policy.attach(REFERENCE_LOGPROBS, reference)
 
     def load_policy(self, cluster: Cluster, reference: Reference) -> Model:
-        config = self.config
+        config = self.job.config  # which has the pinned revision
         encoder = self.job.encoder
         sample = self.job.sample
         terminators = () if self.job.evaluates else encoder.terminator_ids

@@ -251,9 +251,11 @@ def load_model(
     A `reference` is a frozen copy of its first weights, attached to it. Load frozen models before the trained one,
     which fits its activations to the GPU memory that is then free.
     """
-    check_sizes(config.dtensor_cfg, load_model_config(config.model_name), workers.per_node)
+    check_sizes(config.dtensor_cfg, load_model_config(config.model_name, revision=config.revision), workers.per_node)
     say("Loading the weights, and checking the patched model against the stock one")
-    tokenizer = config.tokenizer.model_copy(update={"name": absolute_name(config.tokenizer.name or config.model_name)})
+    tokenizer = config.tokenizer
+    if tokenizer.name:
+        tokenizer = tokenizer.model_copy(update={"name": absolute_name(tokenizer.name)})
     config = config.model_copy(update={"model_name": absolute_name(config.model_name), "tokenizer": tokenizer})
     request = LoadRequest(name, config, seed, trainable, reference, terminator_ids=terminator_ids)
     report = workers.call(RefitWorker.load, request)[0]

@@ -50,6 +50,7 @@ class Sampler:
         added_tokens = policy.config.tokenizer.add_tokens
         if added_tokens:
             config = replace(config, added_tokens=added_tokens, vocabulary=policy.report.vocabulary)
+        config = replace(config, revision=policy.config.revision, tokenizer_revision=policy.config.tokenizer_revision)
         self._engines.call(Engine.load, config)
         link = engines.new_link()
         self._open(link)

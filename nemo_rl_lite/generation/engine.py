@@ -24,6 +24,8 @@ class EngineConfig:
     generation: GenerationConfig
     added_tokens: list[str] = field(default_factory=list)
     vocabulary: int | None = None  # if the policy was resized for them; the weights on disk then do not fit
+    revision: str | None = None  # of a hub model
+    tokenizer_revision: str | None = None
 
 
 @dataclass(frozen=True)

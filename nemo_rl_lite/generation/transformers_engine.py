@@ -98,7 +98,7 @@ class TransformersEngine:
         self.config = config
         self.version = 0
         self.device = torch.device("cuda:0" if config.on_gpu else "cpu")
-        self.model = load_model(config.model_name)
+        self.model = load_model(config.model_name, config.revision)
         if config.vocabulary:
             self.model.resize_token_embeddings(config.vocabulary, mean_resizing=False)
         self.model.eval().requires_grad_(False)
@@ -110,7 +110,9 @@ class TransformersEngine:
         patch_linears(self.model, self.device, config.dtype)
         self.model.to(self.device)
         self._stop_strings = config.generation.stop_strings or []
-        self._tokenizer = with_added_tokens(config.tokenizer_name, config.added_tokens) if self._stop_strings else None
+        self._tokenizer = None
+        if self._stop_strings:
+            self._tokenizer = with_added_tokens(config.tokenizer_name, config.tokenizer_revision, config.added_tokens)
 
         # Unequal lengths, so that the trial pads a prompt and drops a finished sequence.
         trial = [Request([3, 4], seed=0, max_new_tokens=2), Request([3], seed=0, max_new_tokens=3)]

@@ -64,7 +64,7 @@ def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 
 def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]]:
-    stock = load_model(config.model_name)
+    stock = load_model(config.model_name, config.revision)
     add_token_rows(stock, new_tokens(config))
     lm, notes, probe = build_logprob_model(stock, config.max_total_sequence_length)
     model = lm.model

@@ -12,10 +12,10 @@ def _as_list(ids: Any) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def configured_stop_ids(name: str, config: PreTrainedConfig) -> list[int]:
+def configured_stop_ids(name: str, revision: str | None, config: PreTrainedConfig) -> list[int]:
     """Returns the EOS ids of a model's generation_config.json, or of its config if it has no such file."""
     try:
-        return _as_list(GenerationConfig.from_pretrained(name).eos_token_id)
+        return _as_list(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
     except OSError:
         return _as_list(getattr(config.get_text_config(), "eos_token_id", None))
 

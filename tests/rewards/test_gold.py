@@ -8,7 +8,7 @@ from nemo_rl_lite.algorithms.registry import algorithm_class
 from nemo_rl_lite.cli.load import load_config
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards.math import gold, parsing
-from nemo_rl_lite.rollout.rewards.weighted import WeightedRewards
+from nemo_rl_lite.rollout.rewards.weighted import Reply, WeightedRewards
 from nemo_rl_lite.utils.errors import InputError
 
 MESSAGES = [{"role": "user", "content": "?"}]
@@ -39,7 +39,7 @@ def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(caplo
     rewards = WeightedRewards(GRPOSection(), "grpo")
     examples = prompts(["4", "Paris", "4"])
     rewards.check_answers(examples)
-    assert [one.total for one in rewards.score([(prompt, MESSAGES, "4") for prompt in examples])] == [1, 0, 1]
+    assert [one.total for one in rewards.score([Reply(prompt, MESSAGES, "4") for prompt in examples])] == [1, 0, 1]
     (warning,) = caplog.records
     assert warning.levelname == "WARNING"
     assert warning.message.startswith("1 example(s) of 3")

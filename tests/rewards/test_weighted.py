@@ -4,7 +4,7 @@ import pytest
 
 from nemo_rl_lite.algorithms.grpo.config import GRPOSection
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.rollout.rewards.weighted import Reward, WeightedRewards
+from nemo_rl_lite.rollout.rewards.weighted import Reply, Reward, WeightedRewards
 from nemo_rl_lite.utils.errors import InputError, RunError
 
 MESSAGES = [{"role": "user", "content": "2 + 2?"}]
@@ -18,7 +18,7 @@ def score(tmp_path, monkeypatch):
     def run(body, *completions, head="def f(prompt, completion, row):", **settings):
         (tmp_path / "mine.py").write_text(f"import asyncio, numpy, time\n{head}\n    {body}\n")
         rewards = WeightedRewards(GRPOSection(**{"rewards": ["mine.py:f"]} | settings), "grpo")
-        return rewards.score([(PROMPT, MESSAGES, completion) for completion in completions or ["4"]])
+        return rewards.score([Reply(PROMPT, MESSAGES, completion) for completion in completions or ["4"]])
 
     return run
 

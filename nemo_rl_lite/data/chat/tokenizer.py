@@ -29,7 +29,7 @@ def _stock_tokenizer(config: PolicyConfig) -> PreTrainedTokenizerBase:
     key = "policy.tokenizer.name" if config.tokenizer.name else "policy.model_name"
     name = config.tokenizer.name or config.model_name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=config.tokenizer_revision, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{key}: no tokenizer can be loaded from {name!r}: {summarize(error)}") from None
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one where files are missing
@@ -53,9 +53,9 @@ def new_tokens(config: PolicyConfig) -> dict[int, list[int]]:
     return _add_tokens(_stock_tokenizer(config), config.tokenizer.add_tokens)
 
 
-def with_added_tokens(name: str, texts: list[str]) -> PreTrainedTokenizerBase:
+def with_added_tokens(name: str, revision: str | None, texts: list[str]) -> PreTrainedTokenizerBase:
     """Loads a tokenizer that the driver has checked already."""
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     _add_tokens(tokenizer, texts)
     return tokenizer
 

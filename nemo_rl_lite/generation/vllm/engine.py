@@ -72,7 +72,9 @@ class VllmEngine:
 
             self.llm = LLM(
                 config.model_name,
+                revision=config.revision,
                 tokenizer=self._tokenizer_name(),
+                tokenizer_revision=config.tokenizer_revision,
                 skip_tokenizer_init=not config.generation.stop_strings,
                 dtype=str(config.dtype).removeprefix("torch."),
                 max_model_len=config.max_length,
@@ -99,7 +101,9 @@ class VllmEngine:
         if not self.config.added_tokens:
             return self.config.tokenizer_name
         self._tokenizer_folder = tempfile.TemporaryDirectory()
-        tokenizer = with_added_tokens(self.config.tokenizer_name, self.config.added_tokens)
+        tokenizer = with_added_tokens(
+            self.config.tokenizer_name, self.config.tokenizer_revision, self.config.added_tokens
+        )
         tokenizer.save_pretrained(self._tokenizer_folder.name)
         return self._tokenizer_folder.name
 

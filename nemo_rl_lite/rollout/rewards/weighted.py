@@ -15,6 +15,7 @@ from nemo_rl_lite.rollout.rewards import builtin
 from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.rollout.rewards.math.gold import check_gold_answers
 from nemo_rl_lite.utils.errors import InputError, RunError
+from nemo_rl_lite.utils.redaction import excerpt
 from nemo_rl_lite.utils.user_code import REGISTERED, find_function
 
 
@@ -55,7 +56,7 @@ def _as_float(value: Any, function: Function, place: str) -> float:
     if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
         value = value.item()
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise RunError(f"{function.label} gave {value!r:.60} on {place}; it should give a finite number")
+        raise RunError(f"{function.label} gave {excerpt(value)} on {place}; it should give a finite number")
     return float(value)
 
 
