@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+NO_TOKEN = -1  # may end a continuation, so that the hidden state of its last real token is read
 MIN_SHARED_TOKENS = 8  # a shorter common prefix is not worth a segment's overhead
 
 
@@ -185,8 +186,9 @@ def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
                 added = builder.add(inputs, ends[index].segment, len(group.prompt))
                 predictors += [ends[index].token, *added]
             else:
-                added = builder.add([*group.prompt, *continuation])
-                predictors += added[len(group.prompt) - 1 : -1]
+                inputs = continuation[:-1] if continuation[-1] == NO_TOKEN else continuation
+                added = builder.add([*group.prompt, *inputs])
+                predictors += added[len(group.prompt) - 1 :][: len(continuation)]
 
     targets = [token for group in groups for continuation in group.continuations for token in continuation]
     scored = [flag for group in groups for flag in _scored_flags(group)]

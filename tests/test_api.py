@@ -83,7 +83,7 @@ def test_eval_says_when_it_has_no_reference_or_no_validation_data(tiny_model, tm
     path, model = write_jsonl(tmp_path / "a.jsonl", ROWS), f"policy.model_name={tiny_model('llama')}"
     scored = rl.evaluate(rl.load_config("dpo", *LOCAL, model, f"data.validation.data_path={path}"))
     assert (scored["validation/loss"], scored["validation/num_valid_samples"]) == (pytest.approx(math.log(2)), 8)
-    assert "the model itself, so every pair ties" in capsys.readouterr().out
+    assert "Reference: the model itself" in capsys.readouterr().out
     assert main(["eval", "dpo", *LOCAL, model, f"data.train.data_path={path}"]) == 2
     assert "name it with data.validation.data_path" in capsys.readouterr().err
     assert rl.load_config("grpo", "data.validation.data_path=a").policy.generation.max_new_tokens == 256

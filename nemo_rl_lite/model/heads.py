@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.batch import Group
+from nemo_rl_lite.batch import NO_TOKEN, Group
 from nemo_rl_lite.ops.logprobs import LogitTransform, TokenLogprobs, token_logprobs
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.ops.top_k import TopK, top_k_logits
@@ -75,9 +75,10 @@ class ScalarHead(Head[Scalars]):
 
     def prepare(self, group: Group) -> Group:
         """Appends a placeholder as the only scored token, since the last real token is the one that predicts it."""
-        continuations = [[*tokens, tokens[-1]] for tokens in group.continuations]
+        continuations = [[*tokens, NO_TOKEN] for tokens in group.continuations]
         masks = [[False] * len(tokens) + [True] for tokens in group.continuations]
-        return Group(group.prompt, continuations, masks, group.separable)
+        values = {name: [own[-1:] for own in by_sequence] for name, by_sequence in group.values.items()}
+        return Group(group.prompt, continuations, masks, group.separable, values)
 
     def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> Scalars:
         return Scalars(hidden.float() @ self.weight.to(hidden.device, torch.float32))

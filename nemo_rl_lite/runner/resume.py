@@ -193,7 +193,7 @@ def _report_changes(job: Job, saved: Record, now: Record) -> dict[str, str]:
         listed = "".join(f"\n  {correction}" for correction in _corrections(job, saved))
         warn(
             "the training data's tokens have changed since the checkpoint, as this version corrects how some rows are "
-            f"read. The version that saved it kept no hash of the files, so an edit to them cannot be ruled out:{listed}"
+            f"read. The version that saved it kept no hash of the files, so an edit cannot be ruled out:{listed}"
         )
     return changes | edits
 

@@ -141,7 +141,7 @@ def test_rows_past_a_models_last_position_are_dropped(tiny_model, tmp_path, caps
 def test_the_local_launcher_needs_no_ray_hydra_or_wandb(tiny_model, tmp_path):
     program = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'hydra', 'omegaconf', 'wandb', 'datasets', 'vllm']))\n"
-        "from nemo_rl_lite import run as trained; from nemo_rl_lite.config.schema import DPOConfig\n"
+        "from nemo_rl_lite import run as trained; from nemo_rl_lite.algorithms.dpo.config import DPOConfig\n"
         "trained(DPOConfig.model_validate_json(sys.argv[1]))"
     )
     config = json.dumps(local_config(tiny_model("llama"), tmp_path).model_dump())

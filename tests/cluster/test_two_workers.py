@@ -101,4 +101,4 @@ def test_two_models_of_different_sizes_give_their_own_logprobs(workers, tiny_mod
 
 
 def test_two_models_may_differ_in_their_parallelism(workers, tiny_model):
-    assert_own_logprobs(workers, tiny_model, mesh={"tensor_parallel_size": 2})
+    assert_own_logprobs(workers, tiny_model, mesh={"context_parallel_size": 2})

@@ -29,6 +29,10 @@ def load_engine(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
     ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
+    ENGINE.begin_refit()  # an engine samples only once it has a weight version
+    for name, tensor in checkpoint().items():
+        vllm_compat.load_weights(transfer_engine().model, {name: tensor})
+    ENGINE.finish_refit(0, {}, torch.float32)
 
 
 @pytest.fixture(scope="module")

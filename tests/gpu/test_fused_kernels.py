@@ -23,7 +23,7 @@ TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 1.5e-2}
 @pytest.fixture(autouse=True)
 def few_blocks(monkeypatch):
     """So that a kernel's loop over a tensor goes round more than once."""
-    monkeypatch.setattr(cuda, "_MOST_BLOCKS", 3)
+    monkeypatch.setattr(cuda, "_MAX_BLOCKS", 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

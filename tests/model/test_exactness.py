@@ -5,9 +5,9 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nemo_rl_lite.model.transforms import patch
+from nemo_rl_lite.model.transforms import linears, norms
 from nemo_rl_lite.utils.errors import RunError
-from nemo_rl_lite.workers import trainer as worker
+from nemo_rl_lite.workers import loader
 from tests.support.runs import (
     DPO_LOSS,
     PRECISIONS,
@@ -60,7 +60,7 @@ class Products(TorchDispatchMode):
 def test_the_widened_and_the_native_bf16_paths_are_each_exact_and_agree(local_group, tiny_model, monkeypatch, family):
     losses = {}
     for widen in (True, False):
-        for module in (worker, patch):
+        for module in (loader, linears):
             monkeypatch.setattr(module, "emulates_bf16", lambda device, dtype, widen=widen: widen)
         policy = load_policy(local_group, tiny_model(family), "bfloat16-mixed")
         with Products() as products:
@@ -91,7 +91,7 @@ def grad_dependent_norm(monkeypatch):
         squares = x.square().flip(-1) if torch.is_grad_enabled() else x.square()
         return self.weight * x * torch.rsqrt(sum(squares.split(1, dim=-1)) / x.shape[-1] + self.variance_epsilon)
 
-    monkeypatch.setattr(patch, "_norm_forward", forward)
+    monkeypatch.setattr(norms, "_norm_forward", forward)
 
 
 @pytest.mark.usefixtures("grad_dependent_norm")

@@ -10,6 +10,7 @@ from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.rollout.rewards.math.answers import read_answer
 from nemo_rl_lite.rollout.rewards.math.parsing import PLAIN_NUMBER, can_parse
 from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.redaction import excerpt
 from nemo_rl_lite.utils.terminal import share_done, warn
 
 UNREADABLE = "that the math reward cannot read as a number or a formula, and compares only as text"
@@ -56,7 +57,7 @@ def check_gold_answers(prompts: Sequence[Prompt], reward: Function, key: str) ->
                 problems[answer] = UNREADABLE if found is TIMED_OUT else found
             problem = problems.get(answer)
             if problem:
-                examples[problem].append(f"{prompt.place}: {answer!r:.60}")
+                examples[problem].append(f"{prompt.place}: {excerpt(answer)}")
             if index % _PROGRESS_PERIOD == 0:
                 show(index / len(prompts), f"{index} examples")
 
