@@ -6,14 +6,12 @@ import torch
 from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.layouts import assert_stock_loss_and_gradients
 from tests.support.oracle import stock_dpo_loss, stock_model
-from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
+from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, exactness_cases, load_policy
 from tests.support.tiny import random_pairs
 from tests.support.two_models import assert_own_logprobs
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.long)], ids=["eager", "compiled"])
-@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@exactness_cases(("bfloat16-mixed", False))
 def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, compiled):
     workers.apply(lambda _: torch._dynamo.utils.counters.clear())
     policy = load_policy(workers, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)

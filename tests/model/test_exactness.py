@@ -12,6 +12,7 @@ from tests.support.runs import (
     DPO_LOSS,
     PRECISIONS,
     assert_exact_first_step,
+    exactness_cases,
     load_policy,
     local_config,
     read_metrics,
@@ -20,9 +21,7 @@ from tests.support.runs import (
 from tests.support.tiny import FAMILIES, random_pairs
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@exactness_cases(("float32", False), ("bfloat16", True))
 def test_one_worker(local_group, tiny_model, precision, checkpointing, compiled):
     counters.clear()
     policy = load_policy(local_group, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)

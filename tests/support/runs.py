@@ -1,9 +1,12 @@
 """Short ways to start our own code."""
 
 import functools
+import itertools
 import json
 import math
 from pathlib import Path
+
+import pytest
 
 from nemo_rl_lite import run
 from nemo_rl_lite.algorithms.dpo.config import DPOConfig, DPOSection
@@ -102,3 +105,13 @@ def read_metrics(folder, name="metrics.jsonl"):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def exactness_cases(*compiled_in_ci):
+    """Every (precision, checkpointing, compiled). Compiling takes about a minute, so most such cases are slow ones."""
+    cases = []
+    for precision, checkpointing, compiled in itertools.product(PRECISIONS, (False, True), (False, True)):
+        speed = pytest.mark.long if (precision, checkpointing) in compiled_in_ci else pytest.mark.slow
+        name = f"{precision}-{'checkpointed' if checkpointing else 'plain'}-{'compiled' if compiled else 'eager'}"
+        cases.append(pytest.param(precision, checkpointing, compiled, marks=[speed] * compiled, id=name))
+    return pytest.mark.parametrize(("precision", "checkpointing", "compiled"), cases)
