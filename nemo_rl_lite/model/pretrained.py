@@ -48,19 +48,22 @@ def model_fingerprint(name: str) -> str:
     return digest.hexdigest()
 
 
-def _described(name: str, revision: str | None) -> str:
+def describe_model(name: str, revision: str | None) -> str:
     return f"{name!r} at revision {revision}" if revision else repr(name)
 
 
-def hub_commit(name: str, revision: str | None, key: str) -> str:
-    """Returns the commit that a hub model's branch or tag now stands for. Offline, the hub's cache answers."""
+def hub_commit(name: str, revision: str | None) -> str:
+    """Returns the commit that a hub model's branch or tag now stands for. Offline, the hub's cache answers.
+
+    Raises LookupError if there is none.
+    """
     errors = []
     for file in _SMALL_FILES:
         try:
             return Path(cached_file(name, file, revision=revision)).parent.name  # it is in snapshots/COMMIT
         except Exception as error:  # the hub's client raises its own kinds
             errors.append(error)
-    raise InputError(f"{key}: {_described(name, revision)} is no folder or readable hub id: {summarize(errors[0])}")
+    raise LookupError(summarize(errors[0]))
 
 
 def load_model_config(name: str, key: str = "policy.model_name", revision: str | None = None) -> PreTrainedConfig:
@@ -69,7 +72,7 @@ def load_model_config(name: str, key: str = "policy.model_name", revision: str |
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
         problem = "holds no model that transformers knows" if Path(name).is_dir() else "is no folder or readable hub id"
-        raise InputError(f"{key}: {_described(name, revision)} {problem}: {summarize(error)}") from None
+        raise InputError(f"{key}: {describe_model(name, revision)} {problem}: {summarize(error)}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"{key}: {name!r} is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
@@ -102,7 +105,9 @@ def load_model(name: str, revision: str | None = None) -> PreTrainedModel:
             output_loading_info=True,
         )
     except Exception as error:
-        raise InputError(f"the weights of {_described(name, revision)} cannot be loaded: {summarize(error)}") from None
+        raise InputError(
+            f"the weights of {describe_model(name, revision)} cannot be loaded: {summarize(error)}"
+        ) from None
     missing = sorted(report["missing_keys"])
     if missing:
         raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")

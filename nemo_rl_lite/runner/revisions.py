@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import leaves
-from nemo_rl_lite.model.pretrained import hub_commit
+from nemo_rl_lite.model.pretrained import describe_model, hub_commit
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.redaction import redacted
 
@@ -48,13 +48,14 @@ def find_revisions(config: RunConfig, earlier: dict[str, Any]) -> dict[str, str]
             continue
         stored = _stored_commit(earlier, role, keys, name, revision)
         try:
-            commits[role] = hub_commit(name, stored or revision, keys.name)
-        except InputError as error:
-            if not stored:
-                raise
-            raise InputError(
-                f"{error}. The run began with that revision; restore it to the hub's cache, or name another output_dir"
-            ) from None
+            commits[role] = hub_commit(name, stored or revision)
+        except LookupError as error:
+            subject = describe_model(name, stored or revision)
+            problem = f"{subject} is no folder or readable hub id"
+            if role == "tokenizer":
+                problem = f"no tokenizer can be loaded from {subject}"
+            cure = ". The run began with that revision; restore it, or name another output_dir" if stored else ""
+            raise InputError(f"{keys.name}: {problem}: {error}{cure}") from None
     return commits
 
 
