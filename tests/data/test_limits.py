@@ -90,8 +90,8 @@ def in_one_list(cells):
     [
         (lambda path: write_parquet(path, repeated(8_000_000, 256)), f"row 1: {TOO_LARGE}"),
         (lambda path: write_arrow(path, repeated(8_000_000, 256)), f"row 1: {TOO_LARGE}"),
-        (lambda path: write_parquet(path, in_one_list(repeated(1_000_000, 2000))), "row 1: decoding it takes over 64"),
-        (lambda path: write_arrow(path, in_one_list(repeated(1_000_000, 2000))), "row 1: decoding it takes over 64"),
+        (lambda path: write_parquet(path, in_one_list(repeated(1_000_000, 2000))), "row 1: decoding it takes too much"),
+        (lambda path: write_arrow(path, in_one_list(repeated(1_000_000, 2000))), "row 1: decoding it takes too much"),
     ],
     ids=["parquet", "arrow", "a list in parquet", "a list in arrow"],
 )
@@ -112,6 +112,14 @@ def test_rows_that_fit_only_one_at_a_time_are_each_read_once(tmp_path, monkeypat
     for row, index in zip(File(str(tmp_path / "a"), None).rows(()), indices, strict=True):
         assert row.value == {"prompt": texts[index]}
     assert row.place.endswith("row 501")
+
+
+def test_a_row_group_of_overlong_rows_is_not_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrow, "DECODING_BYTES", 8 << 20)
+    monkeypatch.setattr(arrow, "DECODING_RATIO", 1 << 20)
+    write_parquet(tmp_path / "a", ["a", "b", "c" * 5_000_000, "d" * 5_000_000], row_group_size=2)
+    with pytest.raises(InputError, match="row 3: decoding it takes too much"):
+        load(tmp_path / "a", algorithm="grpo")
 
 
 def test_a_child_that_grows_or_crashes_is_reported():

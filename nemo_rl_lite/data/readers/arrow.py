@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from nemo_rl_lite.data.readers.json import parse_json
-from nemo_rl_lite.data.readers.rows import TOO_LARGE, Row, within_limits
+from nemo_rl_lite.data.readers.rows import MAX_CHARACTERS, TOO_LARGE, Row, within_limits
 from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.memory_limit import with_memory_limit
 
 BATCH_ROWS = 256
 SLICE_BYTES = 4 << 20
-DECODING_BYTES = 256 << 20  # the memory that decoding a file may take, beyond twice its size
+DECODING_BYTES = 256 << 20  # the memory that decoding any file may take
+DECODING_RATIO = 16  # and more for each of its bytes: a page of text is held compressed, unpacked and decoded
 _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
@@ -56,13 +57,22 @@ def values_of(batch: pa.RecordBatch) -> list[Any]:
     return values
 
 
+def _parquet_batches(path: bytes, most_rows: int) -> Iterator[tuple[pa.RecordBatch, float]]:
+    parquet = pyarrow.parquet.ParquetFile(pa.OSFile(path), buffer_size=1 << 20, pre_buffer=False)
+    rows_read = 0
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        if group.total_byte_size > max(DECODING_BYTES, group.num_rows * MAX_CHARACTERS):
+            raise MemoryError  # even its average row is too large, so nothing is gained by unpacking it
+        for batch in parquet.iter_batches(most_rows, row_groups=[index], use_threads=False):
+            rows_read += len(batch)
+            yield batch, rows_read / max(1, parquet.metadata.num_rows)
+
+
 def _record_batches(path: bytes, start: bytes, most_rows: int) -> Iterator[tuple[pa.RecordBatch, float]]:
     """Yields a file's batches, each with the share of the file that has been read."""
     if start.startswith(_PARQUET):
-        parquet = pyarrow.parquet.ParquetFile(pa.OSFile(path), buffer_size=1 << 20, pre_buffer=False)
-        total = max(1, parquet.metadata.num_rows)
-        for number, batch in enumerate(parquet.iter_batches(most_rows, use_threads=False), 1):
-            yield batch, min(1, number * most_rows / total)
+        yield from _parquet_batches(path, most_rows)
         return
     mapped = pa.memory_map(path)  # so that an uncompressed batch takes no memory, however large
     options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -96,7 +106,7 @@ def read_arrow(file: io.BufferedReader) -> Iterator[tuple[Row, float]]:
     child process decodes it under a memory limit.
     """
     start = file.peek(8)
-    limit = DECODING_BYTES + 2 * os.fstat(file.fileno()).st_size
+    limit = DECODING_BYTES + DECODING_RATIO * os.fstat(file.fileno()).st_size
     number = 0
     for most_rows in (BATCH_ROWS, 1):  # large rows may fit one at a time
         parts = with_memory_limit(_decode(file.name, start, most_rows, skipped=number), limit)
@@ -107,6 +117,6 @@ def read_arrow(file: io.BufferedReader) -> Iterator[tuple[Row, float]]:
                     yield Row(f"{file.name}, row {number}", value), share
             return
     raise InputError(
-        f"{file.name}, row {number + 1}: decoding it takes over {limit >> 20:,} MiB. Either a row here {TOO_LARGE}, "
-        "or too many are compressed together; remove it, or save the file with smaller row groups or batches"
+        f"{file.name}, row {number + 1}: decoding it takes too much memory. Either a row here {TOO_LARGE}, or too "
+        "many are compressed together; remove it, or save the file with smaller row groups or batches"
     )
