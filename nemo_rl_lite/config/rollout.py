@@ -8,7 +8,7 @@ from nemo_rl_lite.config.base import Count, Name, Number, Positive
 from nemo_rl_lite.config.schema import AlgorithmSettings
 
 # The default that saved configs hold. It also matched repeated tags.
-_FORMER_FORMAT_PATTERN = r"\s*<think>.+?</think>\s*<answer>.+?</answer>\s*"
+FORMER_FORMAT_PATTERN = r"\s*<think>.+?</think>\s*<answer>.+?</answer>\s*"
 _UNTAGGED = r"\s*+((?!</?think>)(?!</?answer>).)+"  # more than whitespace
 _FORMAT_PATTERN = rf"\s*<think>{_UNTAGGED}</think>\s*<answer>{_UNTAGGED}</answer>\s*"
 
@@ -30,7 +30,7 @@ class RolloutSettings(AlgorithmSettings):
     @field_validator("format_pattern")
     @classmethod
     def _replace_former_default(cls, pattern: str) -> str:
-        return _FORMAT_PATTERN if pattern == _FORMER_FORMAT_PATTERN else pattern
+        return _FORMAT_PATTERN if pattern == FORMER_FORMAT_PATTERN else pattern
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -1,12 +1,12 @@
 """GRPO's keys. docs/grpo.md explains them."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, NonNegative, Number, Positive, Section
 from nemo_rl_lite.config.generation import GenerationConfig
-from nemo_rl_lite.config.rollout import RolloutSettings
+from nemo_rl_lite.config.rollout import FORMER_FORMAT_PATTERN, RolloutSettings
 from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig
 
 
@@ -90,6 +90,10 @@ class GRPOConfig(RunConfig):
     @property
     def logprob_error_limit(self) -> float:
         return self.grpo.logprob_error_threshold or super().logprob_error_limit
+
+    @property
+    def former_defaults(self) -> dict[str, Any]:
+        return {"grpo.format_pattern": FORMER_FORMAT_PATTERN}
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
