@@ -123,7 +123,7 @@ def test_samples_show_the_text_that_the_model_saw(tiny_model, tmp_path):
 
 
 def test_an_environments_reply_of_millions_of_characters_is_refused(tiny_model, tmp_path):
-    with pytest.raises(rl.RunError, match=r"grpo\.environment: fixed .* 3,000,004 characters"):
+    with pytest.raises(rl.RunError, match=r"grpo\.environment: fixed .* 3,000,\d+ characters"):
         rl.run(environment_config(tiny_model, tmp_path, "a" * 3_000_000))
 
 

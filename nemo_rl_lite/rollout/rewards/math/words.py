@@ -70,7 +70,7 @@ def mask_braces(text: str) -> str:
 def mask_latex(text: str) -> str:
     """Replaces LaTeX between braces or math delimiters with filler of the same length, so that only prose is left."""
     mask = _DELIMITED.sub(lambda match: FILLER * len(match[0]), mask_braces(text))
-    pieces = []
+    pieces: list[str] = []
     position = 0
     while True:
         inline = _INLINE.search(mask, position)
