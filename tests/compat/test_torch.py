@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -78,3 +79,25 @@ def test_mutation_count():
     assert torch_compat.mutation_count(tensor) == before
     tensor[:1].add_(1)
     assert torch_compat.mutation_count(tensor) > before
+
+
+def test_a_failed_allocation_is_told_from_other_errors():
+    with pytest.raises(RuntimeError) as too_large:
+        torch.empty(1 << 50)
+    with pytest.raises(RuntimeError) as negative:
+        torch.empty(-1)
+    assert torch_compat.is_out_of_memory(too_large.value)
+    assert not torch_compat.is_out_of_memory(negative.value)
+    assert not torch_compat.is_communication_error(too_large.value)
+
+
+def test_a_collective_that_a_peer_never_joins_is_a_communication_error(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        first, _peer = pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20)), range(2))
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=0.2)
+    with pytest.raises(RuntimeError) as failure:
+        first.allreduce([torch.ones(1)], options).wait()
+    assert torch_compat.is_communication_error(failure.value)

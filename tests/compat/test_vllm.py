@@ -145,3 +145,13 @@ def triton_logger_warns():
 
 def test_torchs_triton_logger_is_silenced(in_engine):
     assert not in_engine(triton_logger_warns)
+
+
+def engine_deaths():
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    return [vllm_compat.is_engine_death(error) for error in (EngineDeadError(), RuntimeError("EngineDeadError"))]
+
+
+def test_an_engines_death_is_known_by_its_type(in_engine):
+    assert in_engine(engine_deaths) == [True, False]

@@ -1,4 +1,7 @@
-"""Reads and writes the reasoning block that a reply may begin with."""
+"""Reads and writes the reasoning block that a reply may begin with.
+
+transformers' `parse_response` is not used: it needs a response template, which most tokenizers lack, and it only reads.
+"""
 
 import re
 from collections.abc import Container
