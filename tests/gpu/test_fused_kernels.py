@@ -71,7 +71,16 @@ def test_the_head_is_near_fp64(device, monkeypatch, vocabulary, dtype):
     exact = both_ways(lambda h, w: -F.cross_entropy(h @ w.T, targets, reduction="none"), inputs, torch.float64)
     results = both_ways(ours, inputs, dtype, device)
     assert_near(results[:1], exact[:1])
-    assert_near(results, exact, TOLERANCE[dtype])
+    assert_near(results[2:], exact[2:], TOLERANCE[dtype])
+
+    # The input's gradient is a matmul's sum over the whole vocabulary, which some BLAS libraries add up one by one.
+    def stock(hidden, weight):
+        chunks = zip(hidden.split(4), targets.to(device).split(4), strict=True)
+        return torch.cat([-F.cross_entropy(rows @ weight.T, own, reduction="none") for rows, own in chunks])
+
+    stock_error = (both_ways(stock, inputs, torch.float32, device)[1] - exact[1]).abs().max()
+    usual = TOLERANCE[dtype] * exact[1].abs().max().clamp(min=1)
+    assert (results[1] - exact[1]).abs().max() <= max(usual, 1.5 * stock_error)
 
 
 def test_the_filtered_head_agrees_with_the_cpus(device):
