@@ -274,7 +274,7 @@ def test_a_mismatch_is_on_record_before_it_stops_the_run(run, tmp_path, monkeypa
         (["grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=false"], "older weights"),
         (["policy.generation.temperature=0"], "policy.generation.temperature: should be"),
         (["recipe=ppo"], "should be one of dapo, dr_grpo, grpo, gspo"),
-        (["grpo.rewards=[math]", "data.train.data_path=rows.jsonl"], r"line \d: the math reward finds no number"),
+        (["grpo.rewards=[math]", "data.train.data_path=rows.jsonl"], r"line \d: 'Paris'"),
         (
             ["grpo.rewards=[math]", "data.train.data_path=rows.jsonl", "data.columns.answer=gold"],
             "line 1: field 'gold'",

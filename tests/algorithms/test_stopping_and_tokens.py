@@ -92,7 +92,7 @@ def test_added_tokens_resize_the_model_and_are_learned(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", [[], pytest.param(ON_RAY, marks=[pytest.mark.vllm, pytest.mark.long])], ids=["ours", "vllm"]
+    "backend", [[], pytest.param(ON_RAY, marks=[pytest.mark.vllm, pytest.mark.slow])], ids=["ours", "vllm"]
 )
 def test_a_sampler_follows_a_resized_policy(tiny_model, tmp_path, backend):
     config = grpo_config(

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import os
 import signal
 import time
@@ -28,7 +29,7 @@ def watches(monkeypatch):
     return made
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_outlives_a_dead_engine_and_a_frozen_policy(unbroken, tiny_model, tmp_path, watches, capsys):
     faults, victims = {3: ("generation worker 0", signal.SIGKILL), 6: ("policy worker 0", signal.SIGSTOP)}, []
 
@@ -133,8 +134,9 @@ def held(_=None):
 
 @pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.slow)])
 @pytest.mark.long
-def test_500_steps_leak_nothing(tiny_model, tmp_path, watches, algorithm):
+def test_500_steps_leak_nothing(tiny_model, tmp_path, watches, monkeypatch, algorithm):
     """In float32, since in bf16 a CPU worker's heap takes longer to level off. With -s, this prints the figures."""
+    monkeypatch.setattr(logging.getLogger("nemo_rl_lite"), "propagate", False)  # or pytest would keep every record
     seen = {}
 
     def measure(step):

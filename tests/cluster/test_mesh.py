@@ -49,7 +49,7 @@ def test_corners_give_the_stock_gradients(workers, tiny_model, family, sizes, se
     ("precision", "settings"),
     [
         *((precision, {}) for precision in PRECISIONS),
-        pytest.param("bfloat16-mixed", {"checkpointing": True, "compile": True}, marks=pytest.mark.long),
+        pytest.param("bfloat16-mixed", {"checkpointing": True, "compile": True}, marks=pytest.mark.slow),
         ("bfloat16", {"lora": {"enabled": True}}),
         ("bfloat16-mixed", {"fp8_cfg": {"enabled": True}}),
     ],

@@ -55,7 +55,7 @@ def await_line(job, text):
     pytest.fail(f"no {text!r} in:\n{''.join(said)}")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_grpo_on_two_nodes_is_the_single_node_run(submit, tmp_path):
     steps = "grpo.max_num_steps=3"
     said = finish(submit("grpo", tmp_path / "two", steps, "cluster.num_nodes=2"))

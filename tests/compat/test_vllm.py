@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.generation.engine import EngineConfig, Request
+from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.generation.vllm.engine import VllmEngine
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
@@ -29,10 +30,11 @@ def load_engine(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
     ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
+    ENGINE.open_link(Link("memory"))
     ENGINE.begin_refit()  # an engine samples only once it has a weight version
     for name, tensor in checkpoint().items():
         vllm_compat.load_weights(transfer_engine().model, {name: tensor})
-    ENGINE.finish_refit(0, {}, torch.float32)
+    ENGINE.llm.finish_weight_update("0")
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ def test_the_reference_is_the_base_model_to_the_bit_with_no_second_copy(local_gr
     assert local_group.worker.models["reference"].lm is local_group.worker.models["policy"].lm
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_it_is_exact_when_compiled(local_group, tiny_model):
     lora = LORA | {"target_modules": ["v_proj", "down_proj"]}
     assert_exact_first_step(load_policy(local_group, tiny_model("llama"), "bfloat16-mixed", lora=lora, compile=True))

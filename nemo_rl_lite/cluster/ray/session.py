@@ -52,6 +52,24 @@ def _keeping_sigterm_handler() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
+@contextmanager
+def _holding_back_signals() -> Iterator[None]:
+    """Delivers a Ctrl-C or SIGTERM only after the block. Interrupted as it starts, Ray would leave processes behind."""
+    received: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
 def _start_embedded() -> None:
     import ray
 
@@ -97,7 +115,8 @@ def ray_session(address: str | None) -> Iterator[str]:
         try:
             with _keeping_sigterm_handler():
                 if is_embedded:
-                    _start_embedded()
+                    with _holding_back_signals():
+                        _start_embedded()
                 else:
                     _join(address)
             yield "an embedded Ray" if is_embedded else f"the Ray cluster at {address}"
