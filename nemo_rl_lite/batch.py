@@ -99,6 +99,7 @@ class Pack:
     scored_lengths: tuple[int, ...]  # each sequence's number of targets
     values: dict[str, Tensor]  # the groups' values, one for each target
     is_filler: bool = False  # it only keeps its rank in step with the others' collectives
+    needs_backward: bool = True  # false if its loss is known to have no gradient
     members: tuple[Member, ...] = ()  # one for each sequence; `plan_packs` sets them
 
     def to(self, device: torch.device) -> "Pack":

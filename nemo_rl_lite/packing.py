@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -79,13 +79,35 @@ def _filler(like: Group, share_prompts: bool) -> Pack:
 
 
 def plan_packs(
-    groups: Sequence[Group], ranks: int, max_tokens: int, max_groups: int | None = None, share_prompts: bool = True
+    groups: Sequence[Group],
+    ranks: int,
+    max_tokens: int,
+    max_groups: int | None = None,
+    share_prompts: bool = True,
+    without_gradient: Collection[int] = (),
 ) -> list[list[Pack]]:
-    """Returns each rank's packs. Every forward is a collective, so a rank with too few gets filler."""
+    """Returns each rank's packs. Every forward is a collective, so a rank with too few gets filler.
+
+    The groups at the indices `without_gradient` come last, in packs of their own that need no backward pass.
+    """
     # Unshared sequences are each a forward of their own, so there the packs must hold equally many too.
     parts = _parts(groups, max_tokens if share_prompts else 0)
     max_groups = (max_groups or len(parts)) if share_prompts else 1
+    trained = [part for part in parts if part.members[0].group not in without_gradient]
+    untrained = [part for part in parts if part.members[0].group in without_gradient]
 
+    if trained:
+        packs = _pack(trained, ranks, max_tokens, max_groups, share_prompts)
+    else:  # the optimizer still steps, on a gradient of zeros
+        packs = [_filler(parts[0].group, share_prompts)] * ranks
+    if untrained:
+        for pack in _pack(untrained, ranks, max_tokens, max_groups, share_prompts):
+            packs.append(replace(pack, needs_backward=False))
+    return [packs[rank::ranks] for rank in range(ranks)]
+
+
+def _pack(parts: list[_Part], ranks: int, max_tokens: int, max_groups: int, share_prompts: bool) -> list[Pack]:
+    """Returns a multiple of `ranks` packs, the heaviest first."""
     shared = common_prefix_length([part.group.prompt for part in parts])  # stored once in each pack
     if not (share_prompts and MIN_SHARED_TOKENS <= shared < max_tokens):
         shared = 0
@@ -103,4 +125,4 @@ def plan_packs(
         pack = build_pack([parts[index].group for index in indices], share_prompts)
         members = tuple(member for index in indices for member in parts[index].members)
         packs.append(replace(pack, members=members))
-    return [packs[rank::ranks] for rank in range(ranks)]
+    return packs

@@ -1,6 +1,7 @@
 """Times this library and TRL, one after the other, on the CPU. `make bench` runs it; see docs/performance.md."""
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -17,47 +18,23 @@ from measure import STEP_TIME, Measurement
 from trainers import BATCH_SIZE, Workload, run_ours, run_trl
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from nemo_rl_lite.cli.compose import load_configs
+from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.rms_norm import rms_norm
+from nemo_rl_lite.utils.compat.torch_ops import cpu_has_bf16_instructions
 from nemo_rl_lite.workers.meter import matmul_rate
 
-LOSS_TOLERANCE = 1e-4
+LOSS_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 COMPARISONS = {"chat": "dpo", "long": "dpo", "sft": "sft", "grpo": "grpo"}  # each part's algorithm
 PARTS = [*COMPARISONS, "ray", "scaling", "norm"]
 PHASES = "generation", "reference_forward", "forward", "backward", "optimizer", "refit"
-WORDS = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "that",
-    "it",
-    "was",
-    "for",
-    "on",
-    "are",
-    "as",
-    "with",
-    "they",
-    "at",
-    "be",
-    "this",
-    "from",
-    "have",
-    "or",
-    "by",
-    "one",
-    "had",
-    "not",
-    "but",
-]
+WORDS = "the of and to in is that it was for on are as with they at be this from have or by one had not but"
 
 
 def random_text(rng: random.Random, mean_words: int) -> str:
     count = rng.randint(mean_words // 2, mean_words * 3 // 2)
-    return " ".join(rng.choices(WORDS, k=count))
+    return " ".join(rng.choices(WORDS.split(), k=count))
 
 
 def write_random_data(path: Path, prompt_words: int, reply_words: int, pairs: bool) -> Path:
@@ -91,16 +68,21 @@ def each_step(run: Measurement, name: str, spec: str) -> str:
     return ", ".join(format(step[name], spec) for step in run.steps)
 
 
-def compare_with_trl(work: Workload, folder: Path, python: Path, compiles: bool, peak_flops: float) -> None:
-    """Prints both trainers' speed and memory, and exits if their losses disagree."""
-    ours = run_ours(work, folder / "ours")
-    peer = run_trl(work, folder / "trl", python, torch_compile=compiles)
+def default_precision(algorithm: str) -> str:
+    return load_configs([], algorithm=algorithm)[0].policy.precision
 
+
+@functools.cache
+def peak_flops(precision: str) -> float:
+    return matmul_rate(torch.device("cpu"), DTYPES[precision].compute, repeats=100)
+
+
+def show_speed(ours: Measurement, peer: Measurement, precision: str) -> None:
     # Both are credited with the tokens and the FLOPs of our step, which is the same work.
     tokens = amount_per_step(ours, "performance/tokens_per_sec")
     flops = amount_per_step(ours, "performance/model_tflops") * 1e12
     for name, run in (("ours", ours), ("TRL", peer)):
-        mfu = flops / run.seconds / peak_flops
+        mfu = flops / run.seconds / peak_flops(precision)
         print(
             f"  {name:4} {run.seconds:6.1f} s a step, {tokens / run.seconds:4.0f} tokens/s, MFU {mfu:4.0%}, "
             f"peak {run.peak_gib:.2f} GiB, first step done after {run.first_step_seconds:.0f} s; "
@@ -109,14 +91,41 @@ def compare_with_trl(work: Workload, folder: Path, python: Path, compiles: bool,
     print(f"  {peer.seconds / ours.seconds:.2f} times as fast, in {ours.peak_gib / peer.peak_gib:.2f} of the memory")
     print("  our phases:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phase_seconds(ours).items()))
 
+
+def check_same_work(work: Workload, ours: Measurement, peer: Measurement) -> None:
+    """Exits if the losses disagree or, in GRPO, if we skipped a group's backward pass."""
     if work.algorithm == "grpo":
         lengths = " and ".join(f"{run.mean('train/mean_gen_tokens_per_sample'):.0f}" for run in (ours, peer))
         print(f"  the samples differ, so losses are not compared; completions have {lengths} tokens")
+        if any(step["train/zero_variance_groups"] for step in ours.steps):
+            raise SystemExit("A group's rewards were all equal, so the two did not do the same work")
         return
     gap = max(abs(a["train/loss"] - b["train/loss"]) for a, b in zip(ours.steps, peer.steps, strict=True))
     print(f"  losses {each_step(ours, 'train/loss', '.6f')}; TRL's within {gap:.1e}")
-    if not gap < LOSS_TOLERANCE:  # also if it is NaN
+    if not gap < LOSS_TOLERANCES[DTYPES[work.precision].compute]:  # also if it is NaN
         raise SystemExit("The losses disagree, so the two did not do the same work")
+
+
+def compare_with_trl(work: Workload, folder: Path, python: Path, compiles: bool) -> None:
+    """Prints both trainers' speed and memory, in float32 and then in the algorithm's default precision."""
+    print(f" float32, {peak_flops('float32') / 1e9:.0f} GFLOP/s:", flush=True)
+    in_float32 = run_ours(work, folder / "ours")
+    peer = run_trl(work, folder / "trl", python, torch_compile=compiles)
+    show_speed(in_float32, peer, work.precision)
+    check_same_work(work, in_float32, peer)
+
+    work = replace(work, precision=default_precision(work.algorithm))
+    if work.precision == "float32":
+        return
+    print(f" {work.precision}, {peak_flops(work.precision) / 1e9:.0f} GFLOP/s:", flush=True)
+    ours = run_ours(work, folder / "ours in bf16")
+    if cpu_has_bf16_instructions():
+        peer = run_trl(work, folder / "trl in bf16", python, torch_compile=compiles)
+    else:
+        print("  this CPU lacks bf16 instructions, so TRL is at its fastest in float32: its run above stands in")
+    show_speed(ours, peer, work.precision)
+    print(f"  our step is {ours.seconds / in_float32.seconds:.2f} times our float32 step")
+    check_same_work(work, ours, peer)
 
 
 def compare_launchers(work: Workload, folder: Path) -> None:
@@ -185,10 +194,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
-    peak_flops = matmul_rate(torch.device("cpu"), torch.float32, repeats=100)
     cores = len(os.sched_getaffinity(0))
     cpu = get_cpu_info()["brand_raw"]
-    print(f"{cores} cores of {cpu}, {peak_flops / 1e9:.0f} GFLOP/s; {arguments.model} in float32")
+    print(f"{cores} cores of {cpu}, {torch.backends.cpu.get_cpu_capability()}; {arguments.model}")
 
     pair_files = {
         "chat": arguments.chat_pairs or write_random_data(scratch / "random_pairs.jsonl", 200, 200, pairs=True),
@@ -209,7 +217,7 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
         elif part == "scaling":
             compare_batch_sizes(work, scratch / part)
         else:
-            compare_with_trl(work, scratch / part, arguments.peer_python, not arguments.eager_peer, peak_flops)
+            compare_with_trl(work, scratch / part, arguments.peer_python, not arguments.eager_peer)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Recorder(TrainerCallback):
             "step": state.global_step,
             "train/loss": logs["loss"],
             "train/mean_gen_tokens_per_sample": logs.get("completions/mean_length"),
+            "train/zero_variance_groups": logs.get("frac_reward_zero_std"),
             "timing/train/total_step_time": self.seconds,
         }
         with self.path.open("a") as file:
@@ -55,20 +56,20 @@ def reward(prompts: list[Any], completions: list[Any], answer: list[str], **_: A
     ]
 
 
-def train(algorithm: str, model_name: str, data: Path, num_examples: int, settings: dict[str, Any]) -> None:
+def train(algorithm: str, model_name: str, dtype: str, data: Path, num_examples: int, settings: dict[str, Any]) -> None:
     """Trains on the file's first examples. `settings` are the arguments of the algorithm's TRL config."""
     config_class = getattr(trl, f"{algorithm.upper()}Config")
     trainer_class = getattr(trl, f"{algorithm.upper()}Trainer")
     lines = data.read_text(encoding="utf-8").splitlines()[:num_examples]
     examples = [as_conversation(json.loads(line), algorithm) for line in lines]
     arguments: dict[str, Any] = {
-        "model": AutoModelForCausalLM.from_pretrained(model_name, dtype="float32"),
+        "model": AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype),
         "args": config_class(**settings),
         "train_dataset": Dataset.from_list(examples),
         "callbacks": [Recorder(Path(settings["output_dir"], "metrics.jsonl"))],
     }
     if algorithm == "dpo":
-        arguments["ref_model"] = AutoModelForCausalLM.from_pretrained(model_name, dtype="float32")
+        arguments["ref_model"] = AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype)
     if algorithm == "grpo":
         arguments["reward_funcs"] = reward
     trainer_class(**arguments).train()
@@ -78,6 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("algorithm")
     parser.add_argument("model_name")
+    parser.add_argument("dtype")
     parser.add_argument("data", type=Path)
     parser.add_argument("num_examples", type=int)
     parser.add_argument("settings", type=json.loads)

@@ -29,6 +29,7 @@ class Workload:
     model: str
     data: Path
     steps: int
+    precision: str = "float32"
 
 
 def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
@@ -37,7 +38,7 @@ def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
         f"policy.model_name='{work.model}'",
         f"data.train.data_path='{work.data}'",
         f"output_dir='{folder}'",
-        "precision=float32",
+        f"precision={work.precision}",
         "data.shuffle=false",
         "cluster.gpus_per_node=0",
         "checkpointing.enabled=false",
@@ -54,7 +55,6 @@ def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
             f"policy.generation.max_new_tokens={NEW_TOKENS}",
             "loss_fn.reference_policy_kl_penalty=0",
             f"grpo.rewards=['{HERE / 'reward.py'}:last_number']",
-            "policy.generation.backend=transformers",
         ]
     else:
         settings.append(f"policy.train_global_batch_size={BATCH_SIZE}")
@@ -69,7 +69,7 @@ def run_trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measu
     settings: dict[str, Any] = {
         "output_dir": str(folder),
         "use_cpu": True,
-        "bf16": False,
+        "bf16": work.precision == "bfloat16-mixed",  # autocast, with fp32 weights
         "torch_compile": True,
         "gradient_checkpointing": False,
         "per_device_train_batch_size": micro_batch,
@@ -94,5 +94,6 @@ def run_trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measu
         settings |= {"max_length": MAX_LENGTH, "train_sampling_strategy": "sequential"}
         num_examples = work.steps * BATCH_SIZE
     settings |= changes
-    command = [python, HERE / "peer.py", work.algorithm, work.model, work.data, num_examples, json.dumps(settings)]
-    return measure([str(word) for word in command], folder, TRL_ALLOCATOR)
+    dtype = "bfloat16" if work.precision == "bfloat16" else "float32"
+    arguments = [work.algorithm, work.model, dtype, work.data, num_examples, json.dumps(settings)]
+    return measure([str(word) for word in (python, HERE / "peer.py", *arguments)], folder, TRL_ALLOCATOR)

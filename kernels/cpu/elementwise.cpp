@@ -1,4 +1,5 @@
-// SwiGLU, RoPE, the head's log-softmax, AdamW and the gradient norm on contiguous fp32, each one pass through memory.
+// SwiGLU, RoPE, the head's log-softmax, AdamW and the gradient norm on contiguous tensors, computed in fp32.
+// Each is one pass through memory. The forwards of SwiGLU and RoPE round where the unfused PyTorch operations do.
 #include "simd.h"
 
 namespace {
@@ -29,18 +30,18 @@ double exponentiate(float* row, long count, float most) {
     }
     return total;
 }
-}  // namespace
 
-extern "C" void swiglu(long threads, long count, const float* gate, const float* up, float* y) {
+template <class T>
+void swiglu(long threads, long count, const T* gate, const T* up, T* y) {
 #pragma omp parallel for num_threads(threads) if (count > SMALL)
     for (long i = 0; i < count; i += LANES) {
         const Vec g = load(gate + i, count - i);
-        store(y + i, count - i, g * sigmoid(g) * load(up + i, count - i));
+        store(y + i, count - i, rounded<T>(g * sigmoid(g)) * load(up + i, count - i));
     }
 }
 
-extern "C" void swiglu_backward(long threads, long count, const float* gate, const float* up, const float* dy,
-                                float* d_gate, float* d_up) {
+template <class T>
+void swiglu_backward(long threads, long count, const T* gate, const T* up, const T* dy, T* d_gate, T* d_up) {
 #pragma omp parallel for num_threads(threads) if (count > SMALL)
     for (long i = 0; i < count; i += LANES) {
         const Vec g = load(gate + i, count - i), s = sigmoid(g), slope = load(dy + i, count - i);
@@ -51,23 +52,25 @@ extern "C" void swiglu_backward(long threads, long count, const float* gate, con
 
 // Applies RoPE, or with `backward` its transpose.
 // x: [tokens, heads, head_dim]. cos, sin: [tokens, head_dim]. `rows` counts the tokens, and `width` is head_dim.
-extern "C" void rope(long threads, long rows, long heads, long width, const float* x, const float* cos, const float* sin,
-                     long backward, float* y) {
+template <class T, class Angle>
+void rope(long threads, long rows, long heads, long width, const T* x, const Angle* cos, const Angle* sin, long backward, T* y) {
     const long half = width / 2;
 #pragma omp parallel for num_threads(threads) if (rows * heads * width > SMALL)
-    for (long n = 0; n < rows * heads; n++) {
-        const float *in = x + n * width, *c = cos + n / heads * width, *s = sin + n / heads * width;
-        const float *first = backward ? s + half : s, *second = backward ? s : s + half, sign = backward ? -1 : 1;
-#pragma omp simd
-        for (long i = 0; i < half; i++) {
-            y[n * width + i] = in[i] * c[i] - sign * in[half + i] * first[i];
-            y[n * width + half + i] = in[half + i] * c[half + i] + sign * in[i] * second[i];
+    for (long n = 0; n < rows * heads; n++)
+        for (long side = 0; side < 2; side++) {
+            const T *own = x + n * width + side * half, *other = x + n * width + (1 - side) * half;
+            const Angle *c = cos + n / heads * width + side * half, *s = sin + n / heads * width + (side ^ backward) * half;
+            const float sign = side == backward ? -1 : 1;
+            for (long i = 0, left = half; i < half; i += LANES, left -= LANES) {
+                const Vec kept = rounded<Angle>(load(own + i, left) * load(c + i, left));
+                const Vec turned = rounded<Angle>(sign * load(other + i, left) * load(s + i, left));
+                store(y + n * width + side * half + i, left, kept + turned);
+            }
         }
-    }
 }
 
 // Computes the log-softmax at each token's target, and overwrites the logits: [tokens, vocabulary].
-extern "C" void target_logprobs(long threads, long rows, long vocabulary, float* logits, const long* targets, float* logprobs) {
+void target_logprobs(long threads, long rows, long vocabulary, float* logits, const long* targets, float* logprobs) {
 #pragma omp parallel for num_threads(threads) if (rows * vocabulary > SMALL)
     for (long n = 0; n < rows; n++) {
         float* row = logits + n * vocabulary;
@@ -76,26 +79,29 @@ extern "C" void target_logprobs(long threads, long rows, long vocabulary, float*
     }
 }
 
-// Replaces the logits by upstream * (onehot(target) - softmax).
-extern "C" void logit_gradient(long threads, long rows, long vocabulary, float* logits, const long* targets,
-                               const float* upstream) {
+// Computes upstream * (onehot(target) - softmax), and overwrites the logits. `gradient` may be their own memory.
+template <class T>
+void logit_gradient(long threads, long rows, long vocabulary, float* logits, const long* targets, const float* upstream,
+                    T* gradient) {
 #pragma omp parallel for num_threads(threads) if (rows * vocabulary > SMALL)
     for (long n = 0; n < rows; n++) {
         float* row = logits + n * vocabulary;
         const double total = exponentiate(row, vocabulary, largest(row, vocabulary));
         const float factor = -upstream[n] / total, at_target = upstream[n] * (1 - row[targets[n]] / total);
-        for (long i = 0; i < vocabulary; i++) row[i] *= factor;
-        row[targets[n]] = at_target;
+        for (long i = 0; i < vocabulary; i += LANES)
+            store(gradient + n * vocabulary + i, vocabulary - i, load(row + i, vocabulary - i) * factor);
+        gradient[n * vocabulary + targets[n]] = narrow<T>(at_target);
     }
 }
 
 // Sums the squares in fp64. Each chunk of `run` values gives one partial sum, so the thread count changes no order.
-extern "C" void sums_of_squares(long threads, long count, long run, const float* x, double* sums) {
+template <class T>
+void sums_of_squares(long threads, long count, long run, const T* x, double* sums) {
 #pragma omp parallel for num_threads(threads) if (count > run)
     for (long start = 0; start < count; start += run) {
         double sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(16)
-        for (long i = start; i < std::min(count, start + run); i++) sum += double(x[i]) * x[i];
+        for (long i = start; i < std::min(count, start + run); i++) sum += double(widen(x[i])) * widen(x[i]);
         sums[start / run] = sum;
     }
 }
@@ -103,18 +109,38 @@ extern "C" void sums_of_squares(long threads, long count, long run, const float*
 // Applies one update, and writes the number of weights that changed to `changed`.
 // `settings` holds the gradient's scale, 1 - lr * decay, 1 - beta1, beta2, 1 - beta2, lr over the first moment's bias
 // correction, the square root of the second moment's, and epsilon.
-extern "C" void adamw(long threads, long count, float* weight, const float* gradient, float* mean, float* mean_square,
-                      const float* settings, long* changed) {
+// A bf16 weight's `remainder` is the rest of its fp32 value, as in ops/adamw.py.
+template <class T>
+void adamw(long threads, long count, T* weight, int16_t* remainder, const T* gradient, float* mean, float* mean_square,
+           const float* settings, long* changed) {
     const float scale = settings[0], kept = settings[1], fresh = settings[2], beta2 = settings[3], fresh2 = settings[4];
     const float size = settings[5], correction = settings[6], eps = settings[7];
     long total = 0;
 #pragma omp parallel for simd num_threads(threads) reduction(+ : total) if (parallel : count > SMALL)
     for (long i = 0; i < count; i++) {
-        const float g = gradient[i] * scale, before = weight[i];
+        const float g = widen(gradient[i]) * scale, stored = widen(weight[i]);
+        const float before = IS_FP32<T> ? stored : __builtin_bit_cast(float, bits_of(stored) + remainder[i]);
         mean[i] = std::fma(fresh, g - mean[i], mean[i]);
         mean_square[i] = std::fma(fresh2 * g, g, mean_square[i] * beta2);
-        weight[i] = before * kept - size * mean[i] / (std::sqrt(mean_square[i]) / correction + eps);
-        total += weight[i] != before;
+        const float after = before * kept - size * mean[i] / (std::sqrt(mean_square[i]) / correction + eps);
+        if constexpr (IS_FP32<T>) {
+            weight[i] = after;
+        } else {
+            weight[i] = Bf16((bits_of(after) + 0x8000) >> 16);
+            remainder[i] = int16_t(bits_of(after));
+        }
+        total += widen(weight[i]) != stored;
     }
     *changed = total;
 }
+}  // namespace
+
+EXPORT_FOR_BOTH_DTYPES(swiglu)
+EXPORT_FOR_BOTH_DTYPES(swiglu_backward)
+EXPORT(rope_float32_float32, rope<float, float>)
+EXPORT(rope_bfloat16_bfloat16, rope<Bf16, Bf16>)
+EXPORT(rope_bfloat16_float32, rope<Bf16, float>)
+EXPORT(target_logprobs_float32, target_logprobs)
+EXPORT_FOR_BOTH_DTYPES(logit_gradient)
+EXPORT_FOR_BOTH_DTYPES(sums_of_squares)
+EXPORT_FOR_BOTH_DTYPES(adamw)

@@ -1,4 +1,4 @@
-// RMSNorm on contiguous fp32 [tokens, hidden], bitwise equal to ../rms_norm.cu.
+// RMSNorm on contiguous [tokens, hidden], bitwise equal to ../rms_norm.cu.
 #include "simd.h"
 
 namespace {
@@ -21,30 +21,42 @@ float row_mean(long hidden, Term term) {
     }
     return (lanes[0] + 0.f) / hidden;
 }
-}  // namespace
 
-extern "C" void rms_norm(long threads, long rows, long hidden, const float* x, const float* scale, float eps, float* y,
-                         float* rstd) {
+// Returns the normalized input as the weight multiplies it.
+template <class T>
+float as_multiplied(float normalized, bool round_first) {
+    return round_first ? rounded<T>(normalized) : normalized;
+}
+
+template <class T>
+void rms_norm(long threads, long rows, long hidden, const T* x, const float* scale, float eps, long round_first, T* y,
+              float* rstd) {
 #pragma omp parallel for num_threads(threads) if (rows > TILE)
     for (long row = 0; row < rows; row++) {
-        const float* in = x + row * hidden;
-        const float factor = rstd[row] = 1.f / std::sqrt(row_mean(hidden, [&](long i) { return in[i] * in[i]; }) + eps);
-        for (long i = 0; i < hidden; i++) y[row * hidden + i] = in[i] * factor * scale[i];
+        const T* in = x + row * hidden;
+        const float mean_square = row_mean(hidden, [&](long i) { return widen(in[i]) * widen(in[i]); });
+        const float factor = rstd[row] = 1.f / std::sqrt(mean_square + eps);
+#pragma omp simd
+        for (long i = 0; i < hidden; i++)
+            y[row * hidden + i] = narrow<T>(as_multiplied<T>(widen(in[i]) * factor, round_first) * scale[i]);
     }
 }
 
 // Computes dx, and leaves the weight's gradient in the first row of `sums`: [tiles, hidden], zeroed by the caller.
-extern "C" void rms_norm_backward(long threads, long rows, long hidden, const float* dy, const float* x,
-                                  const float* scale, const float* rstd, float* dx, float* sums) {
+template <class T>
+void rms_norm_backward(long threads, long rows, long hidden, const T* dy, const T* x, const float* scale,
+                       const float* rstd, long round_first, T* dx, float* sums) {
 #pragma omp parallel for num_threads(threads) if (rows > TILE)
     for (long first = 0; first < rows; first += TILE)
         for (long row = first; row < std::min(rows, first + TILE); row++) {
-            const float *in = x + row * hidden, *slope = dy + row * hidden, factor = rstd[row];
-            const float mean = row_mean(hidden, [&](long i) { return slope[i] * scale[i] * (in[i] * factor); });
+            const T *in = x + row * hidden, *slope = dy + row * hidden;
+            const float factor = rstd[row];
+            const float mean = row_mean(hidden, [&](long i) { return widen(slope[i]) * scale[i] * (widen(in[i]) * factor); });
 #pragma omp simd
             for (long i = 0; i < hidden; i++) {
-                sums[first / TILE * hidden + i] += slope[i] * (in[i] * factor);
-                dx[row * hidden + i] = (slope[i] * scale[i] - in[i] * factor * mean) * factor;
+                const float normalized = widen(in[i]) * factor;
+                sums[first / TILE * hidden + i] += widen(slope[i]) * as_multiplied<T>(normalized, round_first);
+                dx[row * hidden + i] = narrow<T>((widen(slope[i]) * scale[i] - normalized * mean) * factor);
             }
         }
     for (long step = 1; step < ceil_div(rows, TILE); step *= TILE)
@@ -52,3 +64,7 @@ extern "C" void rms_norm_backward(long threads, long rows, long hidden, const fl
             if (const long first = tile - tile % (step * TILE); first != tile)
                 for (long i = 0; i < hidden; i++) sums[first * hidden + i] += sums[tile * hidden + i];
 }
+}  // namespace
+
+EXPORT_FOR_BOTH_DTYPES(rms_norm)
+EXPORT_FOR_BOTH_DTYPES(rms_norm_backward)

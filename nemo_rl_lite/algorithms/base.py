@@ -91,6 +91,10 @@ class Algorithm(ABC, Generic[Config]):
             )
         return policy
 
+    def look_ahead(self, examples: list[Any]) -> None:
+        """Prepares for the step on these examples. It runs in a thread, during the step before."""
+        self.policy.plan_ahead(examples)
+
     def step(self, step: int, examples: list[Any], lr: float) -> StepResult:
         batch = self.policy.forward_backward(examples, self.loss_fn)
         update = self.policy.step(lr)

@@ -77,6 +77,9 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         self.refit(version=checkpoint.step)
         self._stop_if_mismatched()
 
+    def look_ahead(self, examples: list[Prompt]) -> None:
+        """Does nothing, since the packs hold what is yet to be sampled."""
+
     def sample(self, step: int, prompts: Sequence[Prompt], attempt: int = 0) -> list[list[Episode]]:
         """Samples a group of episodes for each prompt. Each attempt at a step has seeds of its own."""
         return self.rollouts.sample((step, attempt), prompts, self._count, self.sampling)

@@ -1,9 +1,10 @@
 """The driver's handle on a model: it takes groups and gives results, whatever the number of workers."""
 
 import math
+import operator
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -52,6 +53,16 @@ class Update:
         return math.isfinite(self.grad_norm)
 
 
+class _PlannedBatch(NamedTuple):
+    groups: Sequence[Group]
+    without_gradient: Collection[int]
+    plan: Plan
+
+    def is_for(self, groups: Sequence[Group], without_gradient: Collection[int]) -> bool:
+        are_the_same = len(groups) == len(self.groups) and all(map(operator.is_, groups, self.groups))
+        return are_the_same and without_gradient == self.without_gradient
+
+
 def _combine(shares: list[Shares]) -> Metrics:
     sums: dict[str, list[float]] = defaultdict(list)
     maxima: dict[str, list[float]] = defaultdict(list)
@@ -88,6 +99,7 @@ class Model:
         self._inputs: dict[str, str] = {}
         self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
         self._packing_seconds = 0.0
+        self._planned: deque[_PlannedBatch] = deque(maxlen=2)  # this step's and the next one's
 
     def attach(self, key: str, other: "Model") -> None:
         """Makes the workers put `other`'s logprobs in `pack.values[key]` before each loss, unless the groups have them.
@@ -103,17 +115,28 @@ class Model:
             )
         self._inputs[key] = other.name
 
-    def _plan(self, groups: Sequence[Group]) -> Plan:
+    def plan_ahead(self, groups: Sequence[Group], without_gradient: Collection[int] = ()) -> None:
+        """Makes the packs for a later call on these very groups. It may run in a thread, while the workers are busy."""
+        self._planned.append(_PlannedBatch(list(groups), without_gradient, self._new_plan(groups, without_gradient)))
+
+    def _plan(self, groups: Sequence[Group], without_gradient: Collection[int] = ()) -> Plan:
+        for planned in self._planned.copy():  # another thread may append
+            if planned.is_for(groups, without_gradient):
+                return planned.plan
         started = time.perf_counter()
-        plan = plan_packs(
+        plan = self._new_plan(groups, without_gradient)
+        self._packing_seconds += time.perf_counter() - started
+        return plan
+
+    def _new_plan(self, groups: Sequence[Group], without_gradient: Collection[int]) -> Plan:
+        return plan_packs(
             groups,
             ranks=self.workers.size // self._replica_size,
             max_tokens=self.config.sequence_packing.train_mb_tokens,
             max_groups=self.config.train_micro_batch_size,
             share_prompts=self.report.shares_prompts,
+            without_gradient=without_gradient,
         )
-        self._packing_seconds += time.perf_counter() - started
-        return plan
 
     def _run(
         self,
@@ -144,23 +167,37 @@ class Model:
 
     def evaluate(self, groups: Sequence[Group], loss_fn: LossFunction, sampling: Sampling = PLAIN) -> Metrics:
         """Returns the loss and its metrics, with no backward pass."""
-        return self._run_batch(list(groups), loss_fn, sampling, backward=False, keep_as=None).metrics
+        groups = list(groups)
+        return self._run_batch(groups, self._plan(groups), loss_fn, sampling, backward=False, keep_as=None).metrics
 
     def forward_backward(
-        self, groups: Sequence[Group], loss_fn: LossFunction, sampling: Sampling = PLAIN, keep_as: str | None = None
+        self,
+        groups: Sequence[Group],
+        loss_fn: LossFunction,
+        sampling: Sampling = PLAIN,
+        keep_as: str | None = None,
+        without_gradient: Collection[int] = (),
     ) -> BatchResult:
         """Accumulates the loss's gradient over a global batch.
 
         With `keep_as`, the returned groups hold this pass's logprobs under that key, and the attached models' too.
+        The groups at the indices `without_gradient` count in the loss and its metrics, but get no backward pass.
         """
-        return self._run_batch(list(groups), loss_fn, sampling, backward=True, keep_as=keep_as)
+        groups = list(groups)
+        plan = self._plan(groups, without_gradient)
+        return self._run_batch(groups, plan, loss_fn, sampling, backward=True, keep_as=keep_as)
 
     def _run_batch(
-        self, groups: list[Group], loss_fn: LossFunction, sampling: Sampling, backward: bool, keep_as: str | None
+        self,
+        groups: list[Group],
+        plan: Plan,
+        loss_fn: LossFunction,
+        sampling: Sampling,
+        backward: bool,
+        keep_as: str | None,
     ) -> BatchResult:
         inputs = {key: name for key, name in self._inputs.items() if key not in groups[0].values}
         request = BatchRequest(loss_fn, Totals.of(groups), backward, sampling, inputs, keep_as)
-        plan = self._plan(groups)
         shares = self._run(RefitWorker.run_batch, plan, self.name, request)
         kept = [values for share in shares for values in share.kept]
         for key in kept[0] if kept else ():

@@ -41,6 +41,7 @@ class ModelSpec:
     first_names: dict[str, str]  # of each weight; tied ones have the same
     transform: LogitTransform
     shares_prompts: bool
+    skipping_obstacle: str | None  # why the last layer must run at every token
     probe: Probe
     notes: list[str]
 
@@ -77,6 +78,7 @@ def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]
         first_names={name: first_names[weight] for name, weight in model.named_parameters(remove_duplicate=False)},
         transform=lm.transform,
         shares_prompts=lm.shares_prompts,
+        skipping_obstacle=probe.skipping_obstacle(lm),
         probe=probe,
         notes=notes,
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,13 @@ def _stop_at_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     raise _ReachedHead(inputs[0])
 
 
+class ReadTokens(NamedTuple):
+    """The tokens of a pack whose final hidden states the head reads."""
+
+    indices: Tensor  # on the model's device
+    pack_length: int
+
+
 class LogprobModel(nn.Module):
     """Maps a pack to a head's outputs, by default its targets' fp32 logprobs. It is the FSDP root."""
 
@@ -47,22 +54,37 @@ class LogprobModel(nn.Module):
         self.flash_obstacle: str | None = UNCHECKED
         self.layers_to_recompute: Callable[[int], int] = lambda tokens: 0
         self.recomputed_layers = 0  # counted from the first, for the pack that is running
+        self.skipping_modules: list[nn.Module] = []  # those of the last layer that run only at `read_tokens`
+        self.read_tokens: ReadTokens | None = None  # of the pack that is running; None is all
         # Turns off dropout, whether a module or a config field sets it, and routers' noise. Gradients still flow.
         self.eval()
 
     def forward(self, pack: Pack, head: Head[Any] = LOGPROBS) -> Any:
         self.recomputed_layers = self.layers_to_recompute(len(pack.input_ids))
+        read = self.tokens_to_read(pack)
+        self.read_tokens = None
+        if read is not None:
+            self.read_tokens = ReadTokens(to_device(read, pack.input_ids.device), len(pack.input_ids))
         dims = self.dims
         if dims is None or dims.model_parallel.size() == 1:
-            return self._run(pack, head, None)
+            return self._run(pack, head, None, read)
         shard = PackShard.of(pack, dims)
-        output = self._run(shard, head, dims.cp if dims.cp.size() > 1 else None)
+        output = self._run(shard, head, dims.cp if dims.cp.size() > 1 else None, read)
         return shard.gather(output, pack, dims)
 
-    def _run(self, pack: Pack | PackShard, head: Head[Any], context_mesh: DeviceMesh | None) -> Any:
+    def tokens_to_read(self, pack: Pack) -> Tensor | None:
+        """Returns the indices at which the last layer runs, on the host, or None if it runs at all of them."""
+        if not self.skipping_modules:
+            return None
+        read = pack.predictors.unique()
+        return read if len(read) < len(pack.input_ids) else None
+
+    def _run(
+        self, pack: Pack | PackShard, head: Head[Any], context_mesh: DeviceMesh | None, read: Tensor | None
+    ) -> Any:
         with self._casting_root_weights():
             if self.shares_prompts:
-                with attending_within(pack.segments, context_mesh, self.flash_obstacle):
+                with attending_within(pack.segments, context_mesh, self.flash_obstacle, read):
                     hidden = self.head_input(pack.input_ids, position_ids=pack.position_ids[None])
             else:
                 sequences = pack.input_ids.split([segment.length for segment in pack.segments])

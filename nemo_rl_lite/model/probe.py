@@ -16,6 +16,7 @@ from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import fastest_stock_attention
 from nemo_rl_lite.model.transforms import attention
+from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.utils.compat.torch import mutation_count
@@ -80,6 +81,23 @@ class Probe:
             if lm.shares_prompts:
                 raise ValueError("its layers carry state from one sequence into the next")
             raise ValueError("a token's logprob depends on later tokens, so it is not causal")
+
+    @torch.no_grad()
+    def skipping_obstacle(self, lm: LogprobModel) -> str | None:
+        """Returns why the last layer cannot skip the tokens that the head does not read, or None if it can."""
+        if not lm.shares_prompts:
+            return "the model runs one sequence at a time"
+        try:
+            with skip_unread_tokens(lm, filler=torch.nan):  # it reaches the logprobs if anything reads it
+                if not lm.skipping_modules:
+                    return "none of its modules is known to take each token on its own"
+                errors = (lm(build_pack(self.groups)).logprobs - self.expected).abs()
+            self._check_error(errors.max().item(), TOLERANCE)
+        except Exception as error:  # a module may take or return anything
+            return f"skipping the others fails: {summarize(error)}"
+        finally:
+            lm.read_tokens = None
+        return None
 
     def _check_error(self, error: float, tolerance: float) -> None:
         if not error <= tolerance * self.logit_std + 1e-5:  # NaN fails too

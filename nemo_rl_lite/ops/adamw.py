@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nemo_rl_lite.config.schema import AdamWConfig
-from nemo_rl_lite.ops.backends import cpu, cuda
+from nemo_rl_lite.ops.backends import cpu, cuda, kernel_name
 
 SOURCE = "adamw.cu"
 _CPU_SUM_CHUNK = 1 << 16  # elements in one partial sum
@@ -43,14 +43,13 @@ def sum_of_squares(x: Tensor) -> Tensor:
     if cuda.supports(x):
         blocks = cuda.blocks_for(count)
         sums = x.new_empty(blocks, dtype=torch.float64)
-        kernel = cuda.kernel_name("sums_of_squares", x.dtype)
+        kernel = kernel_name("sums_of_squares", x.dtype)
         cuda.launch(SOURCE, kernel, blocks, x.contiguous(), sums, c_longlong(count))
         return sums.sum()
-    x = x.float()
     if not cpu.supports(x):
-        return torch.linalg.vector_norm(x, dtype=torch.float64).square()
+        return torch.linalg.vector_norm(x.float(), dtype=torch.float64).square()
     sums = x.new_empty(math.ceil(count / _CPU_SUM_CHUNK), dtype=torch.float64)
-    cpu.call("sums_of_squares", count, _CPU_SUM_CHUNK, x.contiguous(), sums)
+    cpu.call(kernel_name("sums_of_squares", x.dtype), count, _CPU_SUM_CHUNK, x.contiguous(), sums)
     return sums.cumsum(0)[-1]  # unlike `sum`, it adds in a fixed order
 
 
@@ -97,11 +96,14 @@ def adamw_step(
     if weight.is_cuda:
         settings = _begin_step(state, config, lr, gradient_scale)
         return _step_on_gpu(weight, gradient, state, settings)
+    if _cpu_kernel_takes(weight, gradient, state):
+        settings = _begin_step(state, config, lr, gradient_scale)
+        return _step_on_cpu(weight, gradient, state, settings)
     if "remainder" not in state:
-        return _step_on_cpu(weight, gradient.float(), state, config, lr, gradient_scale)
+        return _step_in_torch(weight, gradient.float(), state, config, lr, gradient_scale)
     before = weight.clone()
     exact = join(weight, state["remainder"])
-    _step_on_cpu(exact, gradient.float(), state, config, lr, gradient_scale)
+    _step_in_torch(exact, gradient.float(), state, config, lr, gradient_scale)
     split(exact, weight, state["remainder"])
     return weight.ne(before).count_nonzero()
 
@@ -113,7 +115,7 @@ def _step_on_gpu(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], set
     changed = weight.new_zeros((), dtype=torch.int64)
     cuda.launch(
         SOURCE,
-        cuda.kernel_name("adamw", weight.dtype),
+        kernel_name("adamw", weight.dtype),
         cuda.blocks_for(weight.numel()),
         weight,
         state.get("remainder", c_void_p()),
@@ -127,16 +129,32 @@ def _step_on_gpu(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], set
     return changed
 
 
-def _step_on_cpu(
+def _cpu_kernel_takes(weight: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> bool:
+    tensors = [weight, gradient, *(tensor for name, tensor in state.items() if name != "step")]
+    same_layout = all(tensor.is_contiguous() and tensor.shape == weight.shape for tensor in tensors)
+    return cpu.supports(weight) and same_layout
+
+
+def _step_on_cpu(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], settings: _Settings) -> Tensor:
+    assert (weight.dtype == torch.bfloat16) == ("remainder" in state)
+    changed = torch.zeros((), dtype=torch.int64)
+    cpu.call(
+        kernel_name("adamw", weight.dtype),
+        weight.numel(),
+        weight,
+        state.get("remainder"),
+        gradient.to(weight.dtype),
+        state["mean"],
+        state["mean_square"],
+        torch.tensor(settings, dtype=torch.float32),
+        changed,
+    )
+    return changed
+
+
+def _step_in_torch(
     weight: Tensor, gradient: Tensor, state: dict[str, Tensor], config: AdamWConfig, lr: float, gradient_scale: float
 ) -> Tensor:
-    tensors = (weight, gradient, state["mean"], state["mean_square"])
-    same_layout = all(tensor.is_contiguous() and tensor.shape == weight.shape for tensor in tensors)
-    if cpu.supports(*tensors) and same_layout:
-        changed = torch.zeros((), dtype=torch.int64)
-        settings = _begin_step(state, config, lr, gradient_scale)
-        cpu.call("adamw", weight.numel(), *tensors, weight.new_tensor(settings), changed)
-        return changed
     before = weight.clone()
     if gradient_scale != 1.0:
         gradient.mul_(gradient_scale)

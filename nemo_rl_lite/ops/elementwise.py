@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends import cpu, cuda, heap
+from nemo_rl_lite.ops.backends import cpu, cuda, heap, kernel_name
 
 SOURCE = "elementwise.cu"
 
@@ -20,17 +20,17 @@ def _supports(*tensors: Tensor) -> bool:
 
 
 def _empty_like(x: Tensor) -> Tensor:
-    return heap.empty(*x.shape) if x.is_cpu else x.new_empty(x.shape)
+    return heap.empty(*x.shape, dtype=x.dtype) if x.is_cpu else x.new_empty(x.shape)
 
 
 def _call_elementwise(name: str, x: Tensor, *others: Tensor) -> None:
     """Calls an element-wise kernel on contiguous tensors of one shape and dtype."""
     count = x.numel()
+    kernel = kernel_name(name, x.dtype)
     if x.is_cuda:
-        kernel = cuda.kernel_name(name, x.dtype)
         cuda.launch(SOURCE, kernel, cuda.blocks_for(count), x, *others, c_longlong(count))
     elif x.is_cpu:
-        cpu.call(name, count, x, *others)
+        cpu.call(kernel, count, x, *others)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -63,15 +63,15 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     token_major = x.transpose(1, 2).contiguous()  # no copy: the model's projections have this layout
     _, tokens, heads, head_dim = token_major.shape
     y = _empty_like(token_major)
+    kernel = kernel_name("rope", x.dtype, cos.dtype)
     if x.is_cuda:
         pairs = head_dim // 2
         threads = tokens * heads * cuda.ceil_div(pairs, cuda.VEC)
         blocks = cuda.ceil_div(threads, cuda.BLOCK)
-        kernel = cuda.kernel_name("rope", x.dtype, cos.dtype)
         sizes = (c_int(tokens), c_int(heads), c_int(pairs))
         cuda.launch(SOURCE, kernel, blocks, token_major, cos, sin, y, *sizes, c_int(backward))
     elif x.is_cpu:
-        cpu.call("rope", tokens, heads, head_dim, token_major, cos, sin, backward, y)
+        cpu.call(kernel, tokens, heads, head_dim, token_major, cos, sin, backward, y)
     return y.transpose(1, 2)
 
 

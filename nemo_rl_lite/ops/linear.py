@@ -1,7 +1,7 @@
-"""Matmuls with fp32 results, and a linear layer for CPUs that always multiplies in fp32.
+"""Matmuls that sum in fp32, and a linear layer for CPUs that is built on them.
 
-Without bf16 instructions, torch's bf16 matmuls are 10 to 50 times slower than fp32. So the layer upcasts its operands,
-multiplies in fp32 and rounds the result, which is also what tensor cores do.
+Without bf16 instructions, torch's bf16 matmuls are many times slower than fp32. Widening the operands gives the same
+products, so that is what both our kernel and the fallback do there.
 """
 
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends import cpu, heap
-from nemo_rl_lite.utils.compat.torch_ops import cpu_has_bf16_instructions, tensor_version, untracked_view
+from nemo_rl_lite.ops.backends import cpu, heap, kernel_name
+from nemo_rl_lite.utils.compat.torch_ops import cpu_has_amx, cpu_has_bf16_instructions, tensor_version, untracked_view
 
 
 def emulates_bf16(device: torch.device, dtype: torch.dtype) -> bool:
@@ -21,24 +21,61 @@ def emulates_bf16(device: torch.device, dtype: torch.dtype) -> bool:
     return not cpu_has_bf16_instructions()
 
 
+def uses_our_matmul(device: torch.device, dtype: torch.dtype, compiled: bool = False) -> bool:
+    """Returns whether linear layers take `wide_linear`. Otherwise torch's own matmul is the faster."""
+    if emulates_bf16(device, dtype):
+        return True
+    if device.type != "cpu" or compiled or (dtype == torch.bfloat16 and cpu_has_amx()):
+        return False
+    return cpu.supports(torch.ones(1, dtype=dtype))
+
+
+def describe_cpu_bf16(compiled: bool) -> str:
+    """Says how this CPU multiplies bf16, for the start-up message."""
+    device = torch.device("cpu")
+    if emulates_bf16(device, torch.bfloat16):
+        return "this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32"
+    ours = "multiply bf16 with AVX-512 BF16" if cpu.has_bf16_dot() else "widen bf16 to fp32"
+    if uses_our_matmul(device, torch.bfloat16, compiled):
+        return f"linears, attention and the head {ours}"
+    reason = ", which can use this CPU's AMX" if cpu_has_amx() else ""
+    return f"linears take PyTorch's bf16 matmul{reason}; attention and the head {ours}"
+
+
 def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
     """Computes a @ b with an fp32 result. If `add_to` is given, adds the result to it in place.
 
-    a: (m, k) and b: (k, n), in fp32 or, on a GPU only, in 16 bits. add_to: (m, n), contiguous.
+    a: (m, k) and b: (k, n), of one dtype. add_to: fp32 (m, n), contiguous.
     """
-    if a.dtype != torch.float32:
+    if a.is_cuda and a.dtype != torch.float32:
         if add_to is None:
             return torch.mm(a, b, out_dtype=torch.float32)
         return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
-    m, k = a.shape
-    b_rows, n = b.shape
-    if not cpu.supports(a, b) or k != b_rows:  # torch raises the error for a mismatch
-        return a @ b if add_to is None else add_to.addmm_(a, b)
+    if not _kernel_takes(a, b):
+        return a.float() @ b.float() if add_to is None else add_to.addmm_(a.float(), b.float())
+    result = heap.empty(len(a), b.shape[1]) if add_to is None else add_to
+    _call_kernel(a, b, result, add=add_to is not None)
+    return result
+
+
+def _rounded_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Computes matmul(a, b).to(a.dtype), without storing the fp32 result."""
+    if not _kernel_takes(a, b):
+        return matmul(a, b).to(a.dtype)
+    result = heap.empty(len(a), b.shape[1], dtype=a.dtype)
+    _call_kernel(a, b, result, add=False)
+    return result
+
+
+def _kernel_takes(a: Tensor, b: Tensor) -> bool:
+    return cpu.supports(a, b) and a.dtype == b.dtype and a.shape[1] == len(b)  # torch reports a mismatch of shapes
+
+
+def _call_kernel(a: Tensor, b: Tensor, result: Tensor, add: bool) -> None:
     a = _with_unit_stride(a)
     b = _with_unit_stride(b)
-    result = heap.empty(m, n) if add_to is None else add_to
-    cpu.call("matmul", m, n, k, a, *a.stride(), b, *b.stride(), result, add_to is not None)
-    return result
+    kernel = kernel_name("matmul", a.dtype, result.dtype)
+    cpu.call(kernel, *result.shape, len(b), a, *a.stride(), b, *b.stride(), result, add)
 
 
 def _with_unit_stride(matrix: Tensor) -> Tensor:
@@ -73,20 +110,21 @@ def _origin_of(x: Tensor) -> _Origin | None:
     return origin
 
 
-def _fp32_matrix(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1]).float()
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = matmul(_fp32_matrix(x), weight.float().T)
-    if bias is not None:
-        y.add_(bias)
-    y = y.to(x.dtype)
+    if bias is None:
+        y = _rounded_matmul(_as_matrix(x), weight.T)
+    else:
+        y = matmul(_as_matrix(x), weight.T)
+        y = y.add_(bias).to(x.dtype)
     return untracked_view(y, (*x.shape[:-1], weight.shape[0]))  # the model may change it in place
 
 
 class _WideLinear(torch.autograd.Function):
-    """Saves the original operands for backward. Plain autograd would save their fp32 copies."""
+    """Saves the original operands for backward, never a widened copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, origin: _Origin | None) -> Tensor:
@@ -103,21 +141,21 @@ class _WideLinear(torch.autograd.Function):
         (dy,) = grads
         weight, *saved = ctx.saved_tensors
         needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
-        dy_matrix = _fp32_matrix(dy)
+        dy_matrix = _as_matrix(dy)
         dx = dw = db = None
         if needs_dw:
             x = saved[0] if ctx.recompute is None else ctx.recompute(*saved)
-            dw = matmul(dy_matrix.T, _fp32_matrix(x)).to(weight.dtype)
+            dw = _rounded_matmul(dy_matrix.T, _as_matrix(x))
         if needs_dx:
-            dx = matmul(dy_matrix, weight.float()).to(dy.dtype)
+            dx = _rounded_matmul(dy_matrix, weight)
             dx = dx.view(*dy.shape[:-1], weight.shape[1])
         if needs_db:
-            db = dy_matrix.sum(0).to(weight.dtype)
+            db = dy_matrix.sum(0, dtype=torch.float32).to(weight.dtype)
         return dx, dw, db, None
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Computes F.linear in fp32, and rounds the result to x's dtype.
+    """Computes F.linear with fp32 sums, and rounds the result to x's dtype.
 
     x: (..., in_features). weight: (out_features, in_features). Returns (..., out_features).
     """

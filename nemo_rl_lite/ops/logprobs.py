@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends import cpu, cuda
+from nemo_rl_lite.ops.backends import cpu, cuda, heap, kernel_name
 from nemo_rl_lite.ops.linear import matmul
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 
@@ -46,11 +46,6 @@ class LogitTransform:
         if self.softcap is not None:
             logits.div_(self.softcap).tanh_().mul_(self.softcap)
         return logits
-
-
-def matmul_operand(tensor: Tensor) -> Tensor:
-    """Prepares a matmul's operand. Only CUDA gives an fp32 result from bf16; elsewhere an upcast gives the same."""
-    return tensor if tensor.is_cuda else tensor.float()
 
 
 def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
@@ -103,7 +98,7 @@ def _target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
         cuda.launch(SOURCE, "target_logprobs", tokens, logits, targets, logprobs, c_int(vocabulary))
         return logprobs
     if cpu.supports(logits):
-        cpu.call("target_logprobs", tokens, vocabulary, logits, targets, logprobs)
+        cpu.call("target_logprobs_float32", tokens, vocabulary, logits, targets, logprobs)
         return logprobs
     return logits.log_softmax(1).gather(1, targets)[:, 0]
 
@@ -113,17 +108,18 @@ def _logit_gradient(
 ) -> Tensor:
     """Computes d_logprobs * (onehot(target) - softmax(logits)), and may overwrite the logits.
 
-    targets: (tokens, 1). logprobs, d_logprobs: (tokens,). Returns (tokens, vocabulary), in `dtype` on a GPU.
+    targets: (tokens, 1). logprobs, d_logprobs: (tokens,). Returns (tokens, vocabulary), in `dtype` or fp32.
     """
     tokens, vocabulary = logits.shape
     if cuda.supports(logits):
         d_logits = torch.empty_like(logits, dtype=dtype)
-        kernel = cuda.kernel_name("logit_gradient", dtype)
+        kernel = kernel_name("logit_gradient", dtype)
         cuda.launch(SOURCE, kernel, tokens, logits, targets, logprobs, d_logprobs, d_logits, c_int(vocabulary))
         return d_logits
     if cpu.supports(logits):
-        cpu.call("logit_gradient", tokens, vocabulary, logits, targets, d_logprobs)
-        return logits
+        d_logits = logits if dtype == logits.dtype else heap.empty(tokens, vocabulary, dtype=dtype)
+        cpu.call(kernel_name("logit_gradient", dtype), tokens, vocabulary, logits, targets, d_logprobs, d_logits)
+        return d_logits
     d_logits = logits.softmax(1)
     d_logits.scatter_(1, targets, d_logits.gather(1, targets) - 1)
     return d_logits.mul_(-d_logprobs[:, None])
@@ -153,9 +149,7 @@ class _HeadFunction(torch.autograd.Function):
         cutoffs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        dtype = hidden.dtype
-        hidden = matmul_operand(hidden)
-        weight = matmul_operand(weight.to(dtype))
+        weight = weight.to(hidden.dtype)
 
         for chunk in head_chunks(hidden, weight):
             logits = head_logits(hidden[chunk], weight, bias, transform)
@@ -189,9 +183,7 @@ class _HeadFunction(torch.autograd.Function):
         d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         parameter_dtype = weight.dtype
-        dtype = hidden.dtype
-        hidden = matmul_operand(hidden)
-        weight = matmul_operand(weight.to(dtype))
+        weight = weight.to(hidden.dtype)
         # If only the matmuls read d_logits, the kernel can write it in their dtype.
         only_matmuls_follow = not sampling.filters and transform.softcap is None and bias is None
         d_dtype = weight.dtype if only_matmuls_follow else torch.float32

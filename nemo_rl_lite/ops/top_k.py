@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.logprobs import LogitTransform, head_chunks, head_logits, matmul_operand
+from nemo_rl_lite.ops.logprobs import LogitTransform, head_chunks, head_logits
 
 
 class TopK(NamedTuple):
@@ -27,8 +27,7 @@ def top_k_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform:
         token_ids=hidden.new_empty(len(hidden), k, dtype=torch.int64),
         log_normalizer=hidden.new_empty(len(hidden), dtype=torch.float32),
     )
-    weight = matmul_operand(weight.to(hidden.dtype))
-    hidden = matmul_operand(hidden)
+    weight = weight.to(hidden.dtype)
     for chunk in head_chunks(hidden, weight):
         logits = head_logits(hidden[chunk], weight, bias, transform)
         top = logits.topk(k)

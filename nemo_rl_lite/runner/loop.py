@@ -2,7 +2,9 @@
 
 import itertools
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -99,9 +101,10 @@ def _take_steps(
 ) -> None:
     job = algorithm.job
     non_finite = resume_point.checkpoint.state["non_finite_steps"] if resume_point.checkpoint else 0
-    with progress(job.total_steps, done=resume_point.step) as show:
-        for step in range(resume_point.step + 1, job.total_steps + 1):
-            result = _step(algorithm, step)
+    steps = range(resume_point.step + 1, job.total_steps + 1)
+    with progress(job.total_steps, done=resume_point.step) as show, closing(_batches(algorithm, steps)) as batches:
+        for step in steps:
+            result = _step(algorithm, step, batches)
             seconds = result.metrics["timing/train/total_step_time"]
             show(step, f"{_headline(algorithm, result.metrics, 'train')}, {seconds:.1f} s")
             metrics = result.metrics | _validate(algorithm, step)
@@ -120,6 +123,23 @@ def _take_steps(
                 raise Interrupted(stopped_by, f"With output_dir={job.folder.path}, the same command resumes {where}")
 
 
+def _batches(algorithm: Algorithm[Any], steps: range) -> Generator[list[Any], None, None]:
+    """Yields each step's examples. Meanwhile a thread reads the next step's, and lets the algorithm look ahead."""
+
+    def prepare(step: int) -> list[Any]:
+        examples = algorithm.job.examples(step)
+        algorithm.look_ahead(examples)
+        return examples
+
+    examples = algorithm.job.examples(steps[0])
+    with ThreadPoolExecutor(1) as thread:
+        for following in steps[1:]:
+            upcoming = thread.submit(prepare, following)
+            yield examples
+            examples = upcoming.result()
+    yield examples
+
+
 def _count_non_finite(job: Job, step: int, result: StepResult, before: int) -> int:
     """Returns how many steps in a row have had a non-finite gradient, or raises if that is too many."""
     if all(update.was_applied for update in result.updates):
@@ -131,15 +151,14 @@ def _count_non_finite(job: Job, step: int, result: StepResult, before: int) -> i
     return count
 
 
-def _step(algorithm: Algorithm[Any], step: int) -> StepResult:
+def _step(algorithm: Algorithm[Any], step: int, batches: Iterator[list[Any]]) -> StepResult:
     """Takes a step, and adds the metrics that every algorithm has."""
     job = algorithm.job
     config = job.config.policy
     lr = learning_rate(config.optimizer.kwargs.lr, config.scheduler, step, job.total_steps)
-    examples = job.examples(step)
     trace = job.folder.path / "profile" / f"step_{step}" if step == job.config.logger.profile_step else None
     with algorithm.policy.measuring(trace) as speed:
-        result = algorithm.step(step, examples, lr)
+        result = algorithm.step(step, next(batches), lr)
     if trace:
         say(f"Profile: each policy worker's trace of step {step} is in {trace.parent}")
     metrics = result.metrics | speed

@@ -22,7 +22,7 @@ from nemo_rl_lite.model.transforms.fp8 import Fp8
 from nemo_rl_lite.model.transforms.order import TRANSFORMS, Build
 from nemo_rl_lite.model.vocabulary import untrained_rows
 from nemo_rl_lite.ops.backends import cpu
-from nemo_rl_lite.ops.linear import emulates_bf16
+from nemo_rl_lite.ops.linear import describe_cpu_bf16
 from nemo_rl_lite.parallel.dims import ParallelDims
 from nemo_rl_lite.workers.gpu import check_flash, describe_recomputing, free_gpu_bytes
 from nemo_rl_lite.workers.loaded_model import LoadedModel
@@ -87,7 +87,7 @@ class Loader:
         observed: Observed = {}
         if request.trainable:
             observed = self._observe_dtypes(model)
-            notes += self._describe(model, build.fused, observed)
+            notes += self._describe(model, build, observed)
         gpu_bytes = self._footprint.gpu_bytes if self._footprint else None
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         vocabulary = self._spec.config.get_text_config().vocab_size
@@ -105,7 +105,9 @@ class Loader:
         # Layers are cast to the compute dtype before use, so frozen ones need no more bits.
         dtypes = self._dtypes if trainable else Dtypes(compute, compute)
         lm = self._spec.empty_model()
-        build = Build(lm, self._spec.attention, self._config, dtypes, self._dims, offloaded, self._request.seed)
+        spec = self._spec
+        seed = self._request.seed
+        build = Build(lm, spec.attention, self._config, dtypes, self._dims, offloaded, seed, spec.skipping_obstacle)
         for transform in TRANSFORMS:
             transform(build)
         allocate(lm, self._dims.device, offloaded)
@@ -137,7 +139,7 @@ class Loader:
             observed["layers"]["products"] = model.fp8.scaling.input_dtype
         return observed
 
-    def _describe(self, model: LoadedModel, fused: str | None, observed: Observed) -> list[str]:
+    def _describe(self, model: LoadedModel, build: Build, observed: Observed) -> list[str]:
         notes = []
         has_reference = self._request.reference is not None
         if model.adapters:
@@ -145,16 +147,18 @@ class Loader:
             notes.append(f"LoRA: {model.adapters}{suffix}")
         if model.grad_mode_branch and has_reference:
             notes.append(f"Reference: runs the training graph, since {model.grad_mode_branch} may branch on grad mode")
-        fusions = f"; {fused}" if fused else ""
+        fusions = f"; {build.fused}" if build.fused else ""
         if self._footprint:
             notes.append(f"GPU kernels: compiled for this card{fusions}")
             notes += describe_recomputing(self._footprint)
         else:
             notes.append(f"CPU kernels: {cpu.describe()}{fusions}")
         notes.append(f"Attention: {describe_attention(model.lm)}")
+        where = f"every token, since {build.skipping_obstacle}" if build.skipping_obstacle else "the scored tokens only"
+        notes.append(f"Last layer: runs at {where}")
         notes.append(f"Precision {self._config.precision}, as observed:\n{describe(observed)}")
-        if emulates_bf16(self._dims.device, self._dtypes.compute):
-            notes.append("  this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32")
+        if not self._on_gpu and self._dtypes.compute == torch.bfloat16:
+            notes.append(f"  {describe_cpu_bf16(self._config.compile)}")
         return notes
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import record_function
 
-from nemo_rl_lite.ops.linear import emulates_bf16, matmul
+from nemo_rl_lite.ops.linear import matmul, uses_our_matmul
 from nemo_rl_lite.utils.compat.torch import all_threads_profiler
 from nemo_rl_lite.utils.errors import RunError, summarize
 
@@ -46,9 +46,7 @@ def _seconds(start: Any, end: Any) -> float:
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> float:
     """Returns the FLOP/s of the best of a few large matmuls, through the code that a linear layer uses."""
     size = GPU_MATRIX_SIZE if device.type == "cuda" else CPU_MATRIX_SIZE
-    if emulates_bf16(device, dtype):
-        dtype = torch.float32
-    multiply = matmul if dtype == torch.float32 else torch.mm
+    multiply = matmul if uses_our_matmul(device, dtype) else torch.mm
     generator = torch.Generator(device).manual_seed(0)
     matrix = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
     marks = [_now(device)]

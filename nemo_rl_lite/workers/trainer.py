@@ -157,15 +157,15 @@ class TrainerWorker:
         packs = self._with_inputs(self._on_device(packs), request)
         head = LogprobHead(request.sampling)
         tally = _Tally()
-        if request.backward:
-            with model.casting_once():
-                logprobs = [self._forward_backward(model, pack, head, request, tally) for pack in packs]
-        else:
-            outputs = self._timed_forward(name, packs, head)
-            logprobs = [output.filtered for output in outputs]
-            for pack, output in zip(packs, outputs, strict=True):
-                if not pack.is_filler:
-                    tally.add(request.loss_fn(LossInput.of(pack, output, request.totals)))
+        trained = [pack for pack in packs if request.backward and pack.needs_backward]
+        untrained = packs[len(trained) :]  # a plan puts them last
+        with model.casting_once():
+            logprobs = [self._forward_backward(model, pack, head, request, tally) for pack in trained]
+        outputs = self._timed_forward(name, untrained, head) if untrained else []
+        for pack, output in zip(untrained, outputs, strict=True):
+            logprobs.append(output.filtered)
+            if not pack.is_filler:
+                tally.add(request.loss_fn(LossInput.of(pack, output, request.totals)))
 
         kept = []
         if request.keep_as:

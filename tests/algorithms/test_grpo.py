@@ -7,13 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from nemo_rl_lite.algorithms.grpo.algorithm import GRPO
 from nemo_rl_lite.generation.engine import Completion
 from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.rollout.episodes import as_group
 from nemo_rl_lite.utils.errors import InputError, RunError
+from nemo_rl_lite.workers.trainer import TrainerWorker
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
 from tests.support.sampling import take_step
@@ -287,3 +290,41 @@ def test_bad_input_is_refused(run, tmp_path, monkeypatch, overrides, message):
     with pytest.raises(InputError, match=message):
         run(*overrides)
     assert not (tmp_path / "run").exists()
+
+
+NO_KL = "loss_fn.reference_policy_kl_penalty=0"
+
+
+@pytest.fixture
+def backward_passes(monkeypatch):
+    """Lists the number of sequences in each pack that gets a backward pass. Filler has none."""
+    counts = []
+    train = TrainerWorker._forward_backward
+
+    def counting(self, model, pack, *others):
+        counts.append(len(pack.members))
+        return train(self, model, pack, *others)
+
+    monkeypatch.setattr(TrainerWorker, "_forward_backward", counting)
+    return counts
+
+
+@pytest.mark.parametrize("reward", ["only_even_rows", "constant"])
+def test_skipping_groups_without_an_advantage_changes_no_result(run, tmp_path, monkeypatch, backward_passes, reward):
+    settings = [NO_KL, f"grpo.rewards=['{FUNCTIONS}:{reward}']", "grpo.num_prompts_per_step=6", "grpo.max_num_steps=1"]
+    settings += ["grpo.updates_per_rollout=2", "policy.optimizer.kwargs.weight_decay=0.5"]
+    (skipping,) = run(*settings, name="skipping")
+    assert skipping["train/zero_variance_groups"] > 0
+    assert sum(backward_passes) == round(2 * 24 * (1 - skipping["train/zero_variance_groups"]))
+
+    monkeypatch.setattr(GRPO, "_without_gradient", lambda *_: set())
+    (whole,) = run(*settings, name="whole")
+    for name in filter(lambda name: name.startswith("train/"), whole):
+        assert skipping[name] == pytest.approx(whole[name], rel=1e-3, abs=1e-5), name
+    weights = [load_file(tmp_path / name / "model/model.safetensors") for name in ("skipping", "whole")]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+def test_with_a_kl_term_every_group_gets_a_backward_pass(run, backward_passes):
+    run(f"grpo.rewards=['{FUNCTIONS}:constant']", "loss_fn.reference_policy_kl_penalty=0.1", "grpo.max_num_steps=1")
+    assert sum(backward_passes) == 12

@@ -15,6 +15,7 @@ from nemo_rl_lite.utils.compat import torch_ops
 def test_bf16_instructions_are_those_that_linux_reports():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert torch_ops.cpu_has_bf16_instructions() == bool(flags & {"avx512_bf16", "amx_tile"})
+    assert torch_ops.cpu_has_amx() == ("amx_tile" in flags)
 
 
 def test_the_profiler_is_enabled_only_while_it_records():

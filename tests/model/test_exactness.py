@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_lite.model.transforms import linears, norms
 from nemo_rl_lite.utils.errors import RunError
-from nemo_rl_lite.workers import loader
 from tests.support.runs import (
     DPO_LOSS,
     PRECISIONS,
@@ -56,15 +55,14 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_widened_and_the_native_bf16_paths_are_each_exact_and_agree(local_group, tiny_model, monkeypatch, family):
+def test_our_bf16_matmul_and_torchs_are_each_exact_and_agree(local_group, tiny_model, monkeypatch, family):
     losses = {}
-    for widen in (True, False):
-        for module in (loader, linears):
-            monkeypatch.setattr(module, "emulates_bf16", lambda device, dtype, widen=widen: widen)
+    for ours in (True, False):
+        monkeypatch.setattr(linears, "uses_our_matmul", lambda *_, ours=ours: ours)
         policy = load_policy(local_group, tiny_model(family), "bfloat16-mixed")
         with Products() as products:
-            losses[widen] = policy.forward_backward(random_pairs(4), DPO_LOSS).metrics["sft_loss"]
-        assert (torch.bfloat16 in products.dtypes) != widen
+            losses[ours] = policy.forward_backward(random_pairs(4), DPO_LOSS).metrics["sft_loss"]
+        assert (torch.bfloat16 in products.dtypes) != ours
         assert_exact_first_step(policy)
     assert losses[True] == pytest.approx(losses[False], rel=2e-3)
 

@@ -87,9 +87,11 @@ def test_a_step_is_split_into_phases_and_a_trace_changes_no_result(tiny_model, t
     logger = {"wandb_enabled": False, "profile_step": 2}
     traced = trained(local_config(tiny_model("llama"), tmp_path / "traced", logger=logger))
     last, phases = read_metrics(traced)[-1], ["reference_forward", "forward", "backward", "optimizer"]
-    seconds = [last[f"timing/train/{name}"] for name in ("packing", *phases)]
+    seconds = [last[f"timing/train/{name}"] for name in phases]
     assert 0 < min(seconds) < sum(seconds) < last["timing/train/total_step_time"]
     assert 0 < last["performance/utilization"] < 1
+    first = next(record for record in read_metrics(traced) if record["step"] == 1)
+    assert first["timing/train/packing"] > last["timing/train/packing"] == 0  # step 2's packs were made during step 1
     (trace,) = (traced / "profile").iterdir()
     assert trace.name == "step_2_rank_0.json"
     assert set(phases) <= {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}

@@ -54,7 +54,8 @@ def _spec_without_weights(config, seed):
     first = {weight: name for name, weight in model.named_parameters()}
     names = {name: first[weight] for name, weight in model.named_parameters(remove_duplicate=False)}
     buffers = {name: torch.ones_like(buffer, device="cpu") for name, buffer in model.named_buffers()}
-    spec = loading.ModelSpec(model.config, attention.IMPLEMENTATION, {}, buffers, names, lm.transform, True, None, [])
+    layout = {"shares_prompts": True, "skipping_obstacle": None, "probe": None, "notes": []}
+    spec = loading.ModelSpec(model.config, attention.IMPLEMENTATION, {}, buffers, names, lm.transform, **layout)
     loading.add_adapters(lm, config, seed, torch.device("meta"))
     return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in lm.named_parameters()}
 

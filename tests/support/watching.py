@@ -19,12 +19,12 @@ class Watch(TorchDispatchMode):
     def note_kernel(self, kernel, *arguments):
         """Ours are called below the dispatcher. Each is noted as the operator that it stands for."""
         tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-        if kernel == "matmul":
+        if kernel.startswith("matmul"):
             self.note_product(tensors[:2])
-        elif kernel == "target_logprobs":
+        elif kernel.startswith("target_logprobs"):
             self.others["_log_softmax"].add(tensors[0].dtype)
-        elif kernel == "adamw":
-            self.others["_fused_adamw_"].update(tensor.dtype for tensor in tensors[:4])
+        elif kernel.startswith("adamw"):  # it computes in its moments' dtype
+            self.others["_fused_adamw_"].update(tensor.dtype for tensor in tensors[-4:-2])
         CALL(kernel, *arguments)
 
     def note_product(self, operands):

@@ -16,6 +16,10 @@ def rewards_vary(episodes: Sequence[Episode]) -> bool:
     return len({episode.reward.total for episode in episodes}) > 1
 
 
+def has_advantage(group: Group) -> bool:
+    return any(map(any, group.values[ADVANTAGES]))
+
+
 def group_advantages(rewards: Sequence[float], leave_one_out: bool, normalize: bool) -> list[float]:
     """Subtracts a baseline from each reward, and may divide by the standard deviation.
 

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from nemo_rl_lite.algorithms.base import StepResult, count_tokens, in_section
-from nemo_rl_lite.algorithms.grpo.advantages import rewards_vary, with_advantages
+from nemo_rl_lite.algorithms.grpo.advantages import has_advantage, rewards_vary, with_advantages
 from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.algorithms.grpo.dynamic_sampling import sample_spares
 from nemo_rl_lite.algorithms.grpo.loss import grpo_loss
@@ -77,15 +77,22 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
             say(f"Step {step} made no update: dynamic sampling or overlong filtering left no completion")
             return Trained({}, [])
         count = self.config.grpo.updates_per_rollout
+        skipped = self._without_gradient(groups)
         updates = []
         history = []
         for index in range(count):
             keep_as = OLD_LOGPROBS if index == 0 and count > 1 else None  # later updates' ratios start from these
-            metrics, groups = self.policy.forward_backward(groups, self.loss_fn, self.sampling, keep_as)
+            metrics, groups = self.policy.forward_backward(groups, self.loss_fn, self.sampling, keep_as, skipped)
             updates.append(self.policy.step(lr))
             history.append(metrics | updates[-1].metrics)
         means = {name: sum(metrics[name] for metrics in history) / count for name in history[0]}
         return Trained(means, updates)
+
+    def _without_gradient(self, groups: Sequence[Group]) -> set[int]:
+        """Returns the indices of the groups known to have no gradient. A KL term or a user's loss may give any one."""
+        if self.config.loss_fn.reference_policy_kl_penalty or self.config.grpo.loss:
+            return set()
+        return {index for index, group in enumerate(groups) if not has_advantage(group)}
 
     def state(self) -> dict[str, Any]:
         return {"rollout": None}  # so that the run may be resumed as an asynchronous one
@@ -137,6 +144,8 @@ class AsyncGRPO(GRPO):
             updating = thread.submit(self.update, step, rollout.groups, lr)
             thread.shutdown(wait=False)
             self._ahead = self._collect(step + 1, self.job.examples(step + 1))
+            if self._ahead.groups:
+                self.policy.plan_ahead(self._ahead.groups, self._without_gradient(self._ahead.groups))
             trained = updating.result()
         else:
             trained = self.update(step, rollout.groups, lr)

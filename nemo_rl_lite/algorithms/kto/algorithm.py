@@ -53,6 +53,9 @@ class KTO(Algorithm[KTOConfig]):
     def group_builder(cls, config: KTOConfig) -> LabelledBuilder:
         return LabelledBuilder()
 
+    def look_ahead(self, examples: list[Group]) -> None:
+        """Does nothing, since the packs hold the step's own KL estimate."""
+
     def step(self, step: int, examples: list[Group], lr: float) -> StepResult:
         kl = self.estimate_kl(examples)
         groups = [group.with_constants(KL, [kl]) for group in examples]

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,15 +29,31 @@ from nemo_rl_lite.utils.compat.transformers import is_sliding_window_mask
 
 IMPLEMENTATION = "shared_prompt"
 UNCHECKED = "FlashAttention has not been checked"
-_pack: ContextVar[tuple[tuple[Segment, ...], DeviceMesh | None, str | None]] = ContextVar("pack")
+LAST_LAYER = "is_in_last_layer"  # an attribute of the attention modules whose output only the head reads
+
+
+class _Running(NamedTuple):
+    segments: tuple[Segment, ...]
+    context_mesh: DeviceMesh | None
+    flash_obstacle: str | None
+    read_tokens: Tensor | None
+
+
+_pack: ContextVar[_Running] = ContextVar("pack")
 
 
 @contextmanager
 def attending_within(
-    segments: tuple[Segment, ...], context_mesh: DeviceMesh | None = None, flash_obstacle: str | None = UNCHECKED
+    segments: tuple[Segment, ...],
+    context_mesh: DeviceMesh | None = None,
+    flash_obstacle: str | None = UNCHECKED,
+    read_tokens: Tensor | None = None,
 ) -> Iterator[None]:
-    """Sets the pack that attention sees. With a `context_mesh`, each rank holds an equal chunk of its tokens."""
-    previous = _pack.set((segments, context_mesh, flash_obstacle))
+    """Sets the pack that attention sees. With a `context_mesh`, each rank holds an equal chunk of its tokens.
+
+    `read_tokens`, on the host, are the only indices at which the last layer must be right.
+    """
+    previous = _pack.set(_Running(segments, context_mesh, flash_obstacle, read_tokens))
     try:
         yield
     finally:
@@ -57,7 +73,7 @@ class PackMask:
     ) -> None:
         if use_vmap:
             raise NotImplementedError("its attention mask has a custom rule")
-        segments, self.context_mesh, self.flash_obstacle = _pack.get()
+        segments, self.context_mesh, self.flash_obstacle, self.read_tokens = _pack.get()
         if mask_function is causal_mask_function:
             self.contexts = Contexts(segments, device)
         elif local_size and is_sliding_window_mask(mask_function, local_size):
@@ -65,6 +81,10 @@ class PackMask:
         else:
             zero = torch.zeros(1, 1, dtype=torch.long, device=device)  # as the batch index and the head index
             self.contexts = Contexts(segments, device, rule=functools.partial(mask_function, zero, zero))
+
+    @functools.cached_property
+    def last_layer_contexts(self) -> Contexts:
+        return self.contexts if self.read_tokens is None else self.contexts.for_tokens(self.read_tokens)
 
 
 def _obstacle(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> str | None:
@@ -85,15 +105,18 @@ def _obstacle(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> st
     return mask.flash_obstacle
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: PackMask, scale: float, softcap: float | None) -> tuple[Tensor, str]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, obstacle: str | None, scale: float, softcap: float | None
+) -> tuple[Tensor, str]:
     """Runs the fastest kernel that supports the layer. Returns its output and its description."""
-    obstacle = _obstacle(q, v, mask, softcap)
+    if q.is_cpu and (obstacle or not q.dtype == k.dtype == v.dtype):  # torch's bf16 matmuls can be very slow there
+        q, k, v = (x.float() for x in (q, k, v))
     if obstacle:
         kernel = f"PyTorch's matmuls, a block at a time, since {obstacle}"
-        return attention.by_blocks(q, k, v, mask.contexts, scale, softcap), kernel
+        return attention.by_blocks(q, k, v, contexts, scale, softcap), kernel
     if q.is_cuda:
-        return flash.flash(q, k, v, mask.contexts, scale), "FlashAttention"
-    return attention.on_cpu(q, k, v, mask.contexts, scale, softcap), "our CPU kernel"
+        return flash.flash(q, k, v, contexts, scale), "FlashAttention"
+    return attention.on_cpu(q, k, v, contexts, scale, softcap), "our CPU kernel"
 
 
 def describe_attention(model: nn.Module) -> str:
@@ -140,20 +163,25 @@ def _pack_attention(
         k = _repeat_heads(k, mesh.size())
         v = _repeat_heads(v, mesh.size())
         q, k, v = (all_to_all(x, mesh, split=1, join=0) for x in (q, k, v))
-    if q.is_cpu:
-        q, k, v = (x.float() for x in (q, k, v))
+    contexts = attention_mask.last_layer_contexts if hasattr(module, LAST_LAYER) else attention_mask.contexts
+    skips_queries = contexts.query_lengths != contexts.lengths
+    if skips_queries:
+        q = q.index_select(0, contexts.query_indices)
     head_dim = q.shape[2]
     value_dim = v.shape[2]
     if value_dim < head_dim:  # as in latent attention (MLA). The kernels take one head dimension
         v = F.pad(v, (0, head_dim - value_dim))
 
     scale = head_dim**-0.5 if scaling is None else scaling
-    output, kernel = _attend(q, k, v, attention_mask, scale, softcap)
+    obstacle = _obstacle(q, v, attention_mask, softcap)
+    output, kernel = _attend(q, k, v, contexts, obstacle, scale, softcap)
     vars(module)["attention_kernel"] = kernel
 
     if value_dim < head_dim:
         output = output[..., :value_dim].contiguous()
     output = output.to(query.dtype)
+    if skips_queries:
+        output = output.new_zeros(len(k), *output.shape[1:]).index_copy(0, contexts.query_indices, output)
     if mesh is not None:
         output = all_to_all(output, mesh, split=0, join=1)
     return output[None], None

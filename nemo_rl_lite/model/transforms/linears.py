@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from nemo_rl_lite.model.transforms.patch import replace_forward
-from nemo_rl_lite.ops.backends import cpu
-from nemo_rl_lite.ops.linear import emulates_bf16, wide_linear
+from nemo_rl_lite.ops.linear import uses_our_matmul, wide_linear
 
 
 @torch.no_grad()
@@ -40,8 +39,7 @@ def _cpu_forward(self: Any, x: Tensor) -> Tensor:
 
 def patch_linears(model: nn.Module, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> None:
     """Patches the linears of a model on a CPU, if our matmul is faster there than torch's in this dtype."""
-    has_kernel = device.type == "cpu" and not compiled and cpu.supports(torch.ones(1, dtype=dtype))
-    if not (has_kernel or emulates_bf16(device, dtype)):
+    if not uses_our_matmul(device, dtype, compiled):
         return
     for module in filter(is_plain_linear, model.modules()):
         replace_forward(module, _cpu_forward)

@@ -20,6 +20,7 @@ from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.transforms.fuse import fuse_blocks
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
+from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.linears import patch_linears
 from nemo_rl_lite.model.transforms.lora import Adapters, add_adapters
 from nemo_rl_lite.model.transforms.norms import patch_norms
@@ -42,6 +43,7 @@ class Build:
     dims: ParallelDims
     offloaded: bool
     seed: int
+    skipping_obstacle: str | None  # why the last layer must run at every token
     adapters: Adapters | None = None
     fused: str | None = None  # what to tell the user
     rowwise_with_bias: set[nn.Module] = field(default_factory=set)
@@ -79,6 +81,15 @@ def fused_kernels(build: Build) -> None:
     has_kernels = build.dims.device.type == "cuda" or cpu.supports(torch.ones(1, dtype=build.dtypes.compute))
     if has_kernels and not build.config.compile:
         build.fused = fuse_blocks(build.lm)
+
+
+def last_layer(build: Build) -> None:
+    if build.config.compile:
+        build.skipping_obstacle = "it would be compiled apart from the others"
+    if build.dims.cp.size() > 1:
+        build.skipping_obstacle = "under context parallelism the rank with the most scored tokens sets the pace"
+    if build.skipping_obstacle is None:
+        skip_unread_tokens(build.lm)
 
 
 def storage_dtypes(build: Build) -> None:
@@ -186,6 +197,7 @@ TRANSFORMS: tuple[Callable[[Build], None], ...] = (
     lora,
     cpu_matmul,
     fused_kernels,
+    last_layer,
     storage_dtypes,
     model_parallel,
     compile_layers,

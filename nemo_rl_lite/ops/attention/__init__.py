@@ -1,6 +1,6 @@
 """Attention over a pack's segments, in memory that is linear in its tokens.
 
-q is (tokens, heads, head_dim). k and v are (tokens, kv_heads, head_dim), as in grouped-query attention.
+q is (queries, heads, head_dim). k and v are (tokens, kv_heads, head_dim), as in grouped-query attention.
 `by_blocks` supports any mask on any device, and is what `on_cpu` and `flash.flash` are checked against.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_lite.ops.attention.contexts import Contexts
-from nemo_rl_lite.ops.backends import cpu, heap
+from nemo_rl_lite.ops.backends import cpu, heap, kernel_name
 
 GRADIENT_PARTS = 4  # the CPU kernel's backward can use this many threads for each KV head
 BLOCK_SCORES = {"cpu": 1 << 21, "cuda": 1 << 26}  # how many attention scores `by_blocks` holds at once
@@ -31,8 +31,9 @@ def _blocks(contexts: Contexts, q: Tensor) -> Iterator[_Block]:
     for segment, length in enumerate(contexts.lengths):
         max_keys = contexts.positions[segment] + length
         block_size = max(1, BLOCK_SCORES[q.device.type] // (heads * max_keys))
-        offset = contexts.starts[segment]
-        for start in range(0, length, block_size):
+        first = contexts.first_query(segment)
+        offset = contexts.query_starts[segment] - first
+        for start in range(first, length, block_size):
             stop = min(start + block_size, length)
             keys = contexts.key_spans(segment, start, stop)
             key_count = sum(span.stop - span.start for span in keys)
@@ -140,13 +141,13 @@ def by_blocks(
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float) -> Tensor:
-        tokens, heads, head_dim = q.shape
-        kv_heads = k.shape[1]
+        queries, heads, head_dim = q.shape
+        tokens, kv_heads, _ = k.shape
         window = contexts.window or tokens
-        output = heap.empty(tokens, heads, head_dim)
-        statistics = q.new_empty(tokens, heads, 2)  # of the softmax, for backward
+        output = heap.empty(*q.shape, dtype=q.dtype)
+        statistics = q.new_empty(queries, heads, 2, dtype=torch.float32)  # of the softmax, for backward
         ctx.settings = (contexts.table, len(contexts.table), heads, kv_heads, head_dim, window, scale, softcap)
-        cpu.call("attention", *ctx.settings, q, k, v, output, statistics)
+        cpu.call(kernel_name("attention", q.dtype), *ctx.settings, q, k, v, output, statistics)
         ctx.save_for_backward(q, k, v, output, statistics)
         return output
 
@@ -154,10 +155,10 @@ class _CpuAttention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (d_output,) = grads
         q, k, v, output, statistics = ctx.saved_tensors
-        dq = heap.empty(*q.shape)
+        dq = heap.empty(*q.shape, dtype=q.dtype)
         dk_parts, dv_parts = heap.empty(2, GRADIENT_PARTS, *k.shape).zero_()
         cpu.call(
-            "attention_backward",
+            kernel_name("attention_backward", q.dtype),
             *ctx.settings,
             q,
             k,
@@ -172,17 +173,17 @@ class _CpuAttention(torch.autograd.Function):
             k.numel(),
         )
         # Unlike `sum`, this adds in a fixed order.
-        dk = functools.reduce(torch.add, dk_parts)
-        dv = functools.reduce(torch.add, dv_parts)
+        dk = functools.reduce(Tensor.add_, dk_parts).to(k.dtype)
+        dv = functools.reduce(Tensor.add_, dv_parts).to(v.dtype)
         return dq, dk, dv, None, None, None
 
 
 def on_cpu(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None) -> Tensor:
     """Computes attention with our CPU kernel. The tensors must pass `cpu.supports`, and `contexts` have no rule."""
-    tokens, heads, head_dim = q.shape
+    queries, heads, head_dim = q.shape
     kv_heads = k.shape[1]
-    shapes_match = k.shape == v.shape == (tokens, kv_heads, head_dim) and heads % kv_heads == 0
-    if not shapes_match or tokens != contexts.starts[-1]:
+    shapes_match = k.shape == v.shape == (contexts.starts[-1], kv_heads, head_dim) and heads % kv_heads == 0
+    if not shapes_match or queries != contexts.query_starts[-1] or not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"its queries, keys and values do not fit the pack: {q.shape}, {k.shape}, {v.shape}")
     # `cpu.call` picks the C type from the Python type, so the scalars must be floats.
     scalars = (float(scale), float(softcap or 0))

@@ -5,7 +5,7 @@ A token's index is its place in the pack. Its position is its place in its seque
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import torch
@@ -31,10 +31,16 @@ class Contexts:
     """Describes a pack's attention mask: a segment attends to its ancestors, and causally to itself.
 
     A sliding `window` keeps only that many of the latest keys. A `rule` may hide more.
+    With `query_lengths`, only that many of each segment's last tokens have a query, and q holds only those.
     """
 
     def __init__(
-        self, segments: Sequence[Segment], device: torch.device, window: int | None = None, rule: Rule | None = None
+        self,
+        segments: Sequence[Segment],
+        device: torch.device,
+        window: int | None = None,
+        rule: Rule | None = None,
+        query_lengths: Sequence[int] | None = None,
     ) -> None:
         self.segments = segments
         self.device = device
@@ -42,10 +48,30 @@ class Contexts:
         self.rule = rule
         self.lengths = [segment.length for segment in segments]
         self.starts = [0, *accumulate(self.lengths)]  # the index of each segment's first token, then the pack's length
+        self.query_lengths = list(query_lengths or self.lengths)
+        self.query_starts = [0, *accumulate(self.query_lengths)]
         self.positions: list[int] = []  # the position of each segment's first token
         for _, parent in segments:
             position = 0 if parent is None else self.positions[parent] + self.lengths[parent]
             self.positions.append(position)
+
+    def for_tokens(self, indices: Tensor) -> "Contexts":
+        """Returns the same mask, with each segment's queries starting at the first of these tokens that it holds."""
+        starts = torch.tensor(self.starts)
+        ends = starts[1:]
+        holders = torch.bucketize(indices, ends, right=True)
+        firsts = ends.scatter_reduce(0, holders, indices, "amin")
+        return Contexts(self.segments, self.device, self.window, self.rule, (ends - firsts).tolist())
+
+    @functools.cached_property
+    def query_indices(self) -> Tensor:
+        """The index of each token that has a query."""
+        pairs = zip(self.starts[1:], self.query_lengths, strict=True)
+        return to_device(torch.cat([torch.arange(end - count, end) for end, count in pairs]), self.device)
+
+    def first_query(self, segment: int) -> int:
+        """Returns how many of the segment's tokens come before the first that has a query."""
+        return self.lengths[segment] - self.query_lengths[segment]
 
     def key_spans(self, segment: int, start: int, stop: int) -> list[slice]:
         """Returns the indices of the keys that the segment's queries [start:stop] attend to, in order of position."""
@@ -75,42 +101,43 @@ class Contexts:
 
     @functools.cached_property
     def table(self) -> Tensor:
-        """The segments as kernels/cpu/attention.cpp reads them: (segments, 4)."""
+        """The segments as kernels/cpu/attention.cpp reads them: (segments, 6)."""
         entries = []
         for i, segment in enumerate(self.segments):
             parent = -1 if segment.parent is None else segment.parent
-            entries.append([self.starts[i], segment.length, parent, self.positions[i]])
+            queries = (self.query_starts[i], self.query_lengths[i])
+            entries.append([self.starts[i], segment.length, parent, self.positions[i], *queries])
         return torch.tensor(entries)
 
     @functools.cached_property
     def runs(self) -> list[FlashCall]:
         """The segments, split so that a call copies at most twice the pack's tokens, however many share a prompt."""
         budget = max(2 * self.starts[-1], _MIN_KEY_BUDGET)
-        key_indices = [self._key_indices(segment) for segment in range(len(self.segments))]
         calls = []
-        first_segment = 0
+        key_indices: dict[int, Tensor] = {}  # of the next call, by segment
         used = 0
-        for segment, indices in enumerate(key_indices):
+        for segment in compress(range(len(self.segments)), self.query_lengths):
+            indices = self._key_indices(segment)
             needed = len(indices) + _SCRATCH_TOKENS
             if used + needed > budget:
-                calls.append(self._flash_call(first_segment, key_indices[first_segment:segment]))
-                first_segment = segment
+                calls.append(self._flash_call(key_indices))
+                key_indices = {}
                 used = 0
+            key_indices[segment] = indices
             used += needed
-        calls.append(self._flash_call(first_segment, key_indices[first_segment:]))
+        calls.append(self._flash_call(key_indices))
         return calls
 
     def _key_indices(self, segment: int) -> Tensor:
-        spans = self.key_spans(segment, 0, self.lengths[segment])
+        spans = self.key_spans(segment, self.first_query(segment), self.lengths[segment])
         return torch.cat([torch.arange(span.start, span.stop) for span in spans])
 
-    def _flash_call(self, first_segment: int, key_indices: list[Tensor]) -> FlashCall:
-        end_segment = first_segment + len(key_indices)
-        seqlens_q = self.lengths[first_segment:end_segment]
-        seqlens_k = [len(indices) for indices in key_indices]
+    def _flash_call(self, key_indices: dict[int, Tensor]) -> FlashCall:
+        seqlens_q = [self.query_lengths[segment] for segment in key_indices]
+        seqlens_k = [len(indices) for indices in key_indices.values()]
         seqlens = Seqlens(self._cu_seqlens(seqlens_q), self._cu_seqlens(seqlens_k), max(seqlens_q), max(seqlens_k))
-        queries = slice(self.starts[first_segment], self.starts[end_segment])
-        return FlashCall(queries, to_device(torch.cat(key_indices), self.device), seqlens)
+        queries = slice(self.query_starts[min(key_indices)], self.query_starts[max(key_indices) + 1])
+        return FlashCall(queries, to_device(torch.cat(list(key_indices.values())), self.device), seqlens)
 
     def _cu_seqlens(self, seqlens: list[int]) -> Tensor:
         cu_seqlens = torch.tensor([0, *accumulate(seqlens)], dtype=torch.int32)

@@ -79,7 +79,7 @@ class _Flash(torch.autograd.Function):
 def flash(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float) -> Tensor:
     """Computes attention with FlashAttention. `contexts` must have no rule.
 
-    q: (tokens, heads, head_dim). k, v: (tokens, kv_heads, head_dim). Returns q's shape.
+    q: (queries, heads, head_dim). k, v: (tokens, kv_heads, head_dim). Returns q's shape.
     """
     return _Flash.apply(q.contiguous(), k.contiguous(), v.contiguous(), contexts, scale)
 

@@ -1,0 +1,9 @@
+"""Builds and launches our CPU and CUDA kernels."""
+
+import torch
+
+
+def kernel_name(name: str, *dtypes: torch.dtype) -> str:
+    """Returns the name of a kernel's instance for these dtypes, such as "rope_bfloat16_float32"."""
+    suffixes = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    return "_".join([name, *suffixes])

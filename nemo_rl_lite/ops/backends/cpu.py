@@ -18,6 +18,8 @@ from nemo_rl_lite.utils.shipped import KERNELS, cache_folder
 
 SWITCH = "NEMO_RL_LITE_CPU_KERNELS"
 _SOURCES = KERNELS / "cpu"
+_DTYPES = (torch.float32, torch.bfloat16)
+_Kernel = ctypes.CFUNCTYPE(None)
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 
 
@@ -79,16 +81,24 @@ def describe() -> str:
     return "built for this processor"
 
 
+def has_bf16_dot() -> bool:
+    """Returns whether our kernels multiply bf16 as it is. Otherwise they widen it to fp32, for the same products."""
+    library = _library()
+    return not isinstance(library, str) and ctypes.c_bool.in_dll(library, "has_bf16_dot").value
+
+
 def supports(*tensors: Tensor) -> bool:
-    """Returns whether our CPU kernels are available and take these tensors: fp32, and not empty."""
+    """Returns whether our CPU kernels are available and take these tensors: fp32 or bf16, and not empty."""
     if torch.compiler.is_compiling():  # the compiler can fuse only PyTorch's operations
         return False
-    if not all(tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() for tensor in tensors):
+    if not all(tensor.is_cpu and tensor.dtype in _DTYPES and tensor.numel() for tensor in tensors):
         return False
     return not isinstance(_library(), str)
 
 
-def _c_value(argument: Tensor | int | float) -> ctypes.c_void_p | ctypes.c_float | ctypes.c_long:
+def _c_value(argument: Tensor | int | float | None) -> ctypes.c_void_p | ctypes.c_float | ctypes.c_long:
+    if argument is None:
+        return ctypes.c_void_p()
     if isinstance(argument, Tensor):
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, float):
@@ -96,10 +106,12 @@ def _c_value(argument: Tensor | int | float) -> ctypes.c_void_p | ctypes.c_float
     return ctypes.c_long(argument)
 
 
-def call(kernel: str, *arguments: Tensor | int | float) -> None:
+def call(kernel: str, *arguments: Tensor | int | float | None) -> None:
     """Calls a kernel with torch's thread count. Tensors go as raw pointers: the caller checks shapes and layout."""
     values = [_c_value(argument) for argument in (torch.get_num_threads(), *arguments)]
-    function = getattr(_library(), kernel)
+    library = _library()
+    assert not isinstance(library, str), library
+    function = _Kernel.in_dll(library, kernel)
     profiler_range = torch.profiler.record_function(kernel) if profiler_is_enabled() else nullcontext()
     with profiler_range:
         function(*values)

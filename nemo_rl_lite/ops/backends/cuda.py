@@ -25,12 +25,6 @@ def supports(*tensors: Tensor) -> bool:
     return all(tensor.is_cuda and tensor.dtype in _DTYPES and tensor.numel() for tensor in tensors)
 
 
-def kernel_name(name: str, *dtypes: torch.dtype) -> str:
-    """Returns the name of a kernel's instance for these dtypes, such as "rope_bfloat16_float32"."""
-    suffixes = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-    return "_".join([name, *suffixes])
-
-
 def blocks_for(count: int) -> int:
     """Returns the grid size for a kernel that loops over `count` elements with `for_each_vector`."""
     return min(ceil_div(count, BLOCK * VEC), _MAX_BLOCKS)

@@ -14,7 +14,6 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
 _CACHE_LINE_BYTES = 64
-_FLOAT_BYTES = 4
 _MIN_ELEMENTS = 1 << 16  # for fewer, going through numpy costs more than it saves
 
 
@@ -29,15 +28,15 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def empty(*shape: int) -> Tensor:
-    """Allocates an fp32 tensor with plain malloc, aligned to a cache line.
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Allocates a tensor with plain malloc, aligned to a cache line.
 
     torch uses posix_memalign, which cannot reuse a freed block of the same size.
     """
     size = math.prod(shape)
     if size < _MIN_ELEMENTS:
-        return torch.empty(shape, dtype=torch.float32)
-    memory = np.empty(size + _CACHE_LINE_BYTES // _FLOAT_BYTES, np.float32)
+        return torch.empty(shape, dtype=dtype)
+    memory = np.empty(size + _CACHE_LINE_BYTES // dtype.itemsize, f"i{dtype.itemsize}")  # numpy has no bf16
     padding_bytes = -memory.ctypes.data % _CACHE_LINE_BYTES
-    start = padding_bytes // _FLOAT_BYTES
-    return torch.from_numpy(memory[start : start + size].reshape(shape))
+    start = padding_bytes // dtype.itemsize
+    return torch.from_numpy(memory[start : start + size].reshape(shape)).view(dtype)

@@ -10,7 +10,7 @@ from ctypes import c_int, c_void_p
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends import cuda, nvrtc
+from nemo_rl_lite.ops.backends import cuda, kernel_name, nvrtc
 from nemo_rl_lite.ops.rms_norm.cuda import Launch
 
 SOURCE = "fp8_cast.cu"
@@ -62,7 +62,7 @@ def cast(x: Tensor, scale: Tensor, dtype: torch.dtype, transposed: Tensor | None
     rows, columns = x.shape
     padded_rows = 0 if transposed is None else transposed.shape[1]
     transposed_or_null = c_void_p() if transposed is None else transposed
-    kernel = cuda.kernel_name("cast", x.dtype, dtype)
+    kernel = kernel_name("cast", x.dtype, dtype)
     sizes = (c_int(rows), c_int(columns), c_int(padded_rows))
     launch(kernel, _tile_count(x), cuda.BLOCK, x, scale, data, amax, counts, transposed_or_null, *sizes)
     return data, amax, counts

@@ -9,7 +9,8 @@ from ctypes import c_float, c_int, c_void_p
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends.cuda import BLOCK, kernel_name
+from nemo_rl_lite.ops.backends import kernel_name
+from nemo_rl_lite.ops.backends.cuda import BLOCK
 from nemo_rl_lite.ops.backends.nvrtc import Argument
 from nemo_rl_lite.ops.fp8 import FORWARD
 from nemo_rl_lite.ops.fp8.cuda import Memset, clear, new_amax_and_counts

@@ -69,7 +69,7 @@ def _backward(
     if x.is_cuda:
         launch = nvrtc.launcher(rms_norm_cuda.SOURCE, x.device.index)
         dx, dw = rms_norm_cuda.backward(launch, *arguments)
-    elif cpu_backend.supports(x, dy):
+    elif cpu_backend.supports(x) and dy.dtype == x.dtype:
         dx, dw = rms_norm_cpu.backward(*arguments)
     else:
         dx, dw = rms_norm_torch.backward(*arguments)

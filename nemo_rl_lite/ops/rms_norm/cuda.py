@@ -9,7 +9,8 @@ from ctypes import c_float, c_int, c_longlong
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends.cuda import BLOCK, VEC, ceil_div, kernel_name
+from nemo_rl_lite.ops.backends import kernel_name
+from nemo_rl_lite.ops.backends.cuda import BLOCK, VEC, ceil_div
 from nemo_rl_lite.ops.rms_norm.pytorch import TILE
 
 SOURCE = "rms_norm.cu"

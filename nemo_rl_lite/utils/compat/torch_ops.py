@@ -10,9 +10,14 @@ import torch
 from torch import Tensor
 
 
+def cpu_has_amx() -> bool:
+    """Returns whether the CPU has AMX. The public `get_capabilities` is only in recent torch."""
+    return torch.cpu._is_amx_tile_supported()
+
+
 def cpu_has_bf16_instructions() -> bool:
-    """Returns whether the CPU has AVX512-BF16 or AMX. The public `get_capabilities` is only in recent torch."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    """Returns whether the CPU has AVX512-BF16 or AMX."""
+    return torch.cpu._is_avx512_bf16_supported() or cpu_has_amx()
 
 
 def profiler_is_enabled() -> bool:
