@@ -19,6 +19,7 @@ from trainers import BATCH_SIZE, Workload, run_ours, run_trl
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from nemo_rl_lite.cli.compose import load_configs
+from nemo_rl_lite.config.schema import Precision
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.rms_norm import rms_norm
@@ -68,16 +69,16 @@ def each_step(run: Measurement, name: str, spec: str) -> str:
     return ", ".join(format(step[name], spec) for step in run.steps)
 
 
-def default_precision(algorithm: str) -> str:
+def default_precision(algorithm: str) -> Precision:
     return load_configs([], algorithm=algorithm)[0].policy.precision
 
 
 @functools.cache
-def peak_flops(precision: str) -> float:
+def peak_flops(precision: Precision) -> float:
     return matmul_rate(torch.device("cpu"), DTYPES[precision].compute, repeats=100)
 
 
-def show_speed(ours: Measurement, peer: Measurement, precision: str) -> None:
+def show_speed(ours: Measurement, peer: Measurement, precision: Precision) -> None:
     # Both are credited with the tokens and the FLOPs of our step, which is the same work.
     tokens = amount_per_step(ours, "performance/tokens_per_sec")
     flops = amount_per_step(ours, "performance/model_tflops") * 1e12

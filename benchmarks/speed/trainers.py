@@ -8,6 +8,8 @@ from typing import Any
 
 from measure import Measurement, measure
 
+from nemo_rl_lite.config.schema import Precision
+
 HERE = Path(__file__).parent
 BATCH_SIZE = 8  # examples a step, in SFT and DPO
 PROMPTS = 4  # a step, in GRPO
@@ -29,7 +31,7 @@ class Workload:
     model: str
     data: Path
     steps: int
-    precision: str = "float32"
+    precision: Precision = "float32"
 
 
 def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
