@@ -4,9 +4,9 @@
 #include "tiles.h"
 
 namespace {
-constexpr long MOST_WORDS = 640;       // TILE_ROWS rows of this length stay in L1
-constexpr long STRIP = 8 * TILE_ROWS;  // rows of a transposed a, copied at once so that cache lines are read whole
-constexpr long PACKING_ROWS = 24;      // packing b costs about as much as multiplying it by this many rows
+constexpr long MOST_WORDS = 640;  // TILE_ROWS rows of this length stay in L1
+constexpr long MOST_ROWS = 1200, MOST_COLUMNS = 2048;  // of a block of c, whose packed a and sums stay in L3
+constexpr long PACKING_ROWS = 24;  // packing b costs about as much as multiplying it by this many rows
 constexpr long FEW_ROWS = 64;
 // The size of a block of b: under half of L2. It changes no sum's order.
 const long BLOCK_WORDS = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10, 2L << 20) / 9;
@@ -14,33 +14,72 @@ const long BLOCK_WORDS = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10, 
 // Returns the size of the fewest equal blocks, of at most `most` each, that cover `count`.
 long block_size(long count, long most) { return ceil_div(count, ceil_div(count, most)); }
 
+// Returns the floats between two tiles' rows of a packed a. Whole vectors are stored, so each row has room to spare.
+long tile_stride(long words) { return TILE_ROWS * (words + LANES); }
+
+// The words of a, in tiles of TILE_ROWS rows.
+struct Tiles {
+    Matrix first;
+    long stride;
+    Matrix at_row(long i) const { return {first.data + i / TILE_ROWS * stride, first.row, first.column}; }
+};
+
+// Lays out a[rows, depth] for the micro-kernel. A transposed a is copied so that each tile's words are contiguous.
+template <long TERMS, class T>
+Tiles as_tiles(Strided<T> a, long rows, long depth, float* room) {
+    if (a.column == 1) {
+        const Matrix words = as_words<TERMS>(a, rows, depth, room);
+        return {words, TILE_ROWS * words.row};
+    }
+    const long stride = tile_stride(ceil_div(depth, TERMS));
+    for (long k = 0; k < depth; k += TERMS) {
+        float* place = room + k / TERMS * TILE_ROWS;  // the next word overwrites the lanes past TILE_ROWS
+        for (long i = 0; i < rows; i += TILE_ROWS, place += stride) {
+            at(place) = words_across<TERMS>(a.from(i, k).transposed(), depth - k, rows - i, Order::in_memory);
+            for (long term = 0; term < TERMS; term++) __builtin_prefetch(&a(i, k + 2 * TERMS + term), 0, 2);
+        }
+    }
+    return {{room, 1, TILE_ROWS}, stride};
+}
+
+// Computes one block of c, of at most MOST_ROWS by MOST_COLUMNS.
 template <class T, class Result>
-void multiply(long m, long n, long k, Strided<T> a, Strided<T> b, Result* c, long c_row, bool add) {
+void multiply_block(long m, long n, long k, Strided<T> a, Strided<T> b, Result* c, long c_row, bool add) {
     constexpr long TERMS = TERMS_OF<T>;
     const long words = block_size(ceil_div(k, TERMS), MOST_WORDS), depth = words * TERMS;
     const long width = PANEL * block_size(ceil_div(n, PANEL), std::max(1L, BLOCK_WORDS / (words * PANEL)));
     // A bf16 result is rounded once, so its sums wait in fp32 until the last block of terms.
-    const long waiting_rows = IS_FP32<Result> ? 0 : k > depth ? m : TILE_ROWS;
-    float *panels = scratch((words + waiting_rows) * width + MOST_WORDS * STRIP), *waiting = panels + words * width;
-    float* room = waiting + waiting_rows * width;
-    for (long j = 0; j < n; j += width)
-        for (long p = 0; p < k; p += depth) {
-            const long columns = std::min(width, n - j), terms = std::min(depth, k - p);
+    const long padded = ceil_div(n, PANEL) * PANEL, waiting_rows = IS_FP32<Result> ? 0 : k > depth ? m : TILE_ROWS;
+    float* panels = scratch(words * width + waiting_rows * padded + ceil_div(m, TILE_ROWS) * tile_stride(words));
+    float *waiting = panels + words * width, *room = waiting + waiting_rows * padded;
+    for (long p = 0; p < k; p += depth) {
+        const long terms = std::min(depth, k - p);
+        const Tiles tiles = as_tiles<TERMS>(a.from(0, p), m, terms, room);
+        for (long j = 0; j < n; j += width) {
+            const long columns = std::min(width, n - j), sums_row = IS_FP32<Result> ? c_row : columns;
             pack_panels<TERMS>(b.from(p, j), terms, columns, panels);
-            Matrix strip;
             for (long i = 0; i < m; i += TILE_ROWS) {
                 const long count = std::min(TILE_ROWS, m - i);
-                if (a.column != 1 && i % STRIP == 0) strip = copy_words<TERMS>(a.from(i, p), std::min(STRIP, m - i), terms, room);
-                const Matrix rows = a.column != 1 ? strip.from(i % STRIP, 0) : as_words<TERMS>(a.from(i, p), count, terms, room);
-                float* sums = waiting + (k > depth ? i * width : 0);
+                float* sums = waiting + (k > depth ? j * m + i * columns : 0);
                 if constexpr (IS_FP32<Result>) sums = c + i * c_row + j;
                 for (long q = 0; q < columns; q += PANEL)
-                    times_panel<TERMS>(count, columns - q, terms, rows, panels + q * ceil_div(terms, TERMS), sums + q,
-                                       IS_FP32<Result> ? c_row : width, add || p ? Output::add : Output::replace);
+                    times_panel<TERMS>(count, columns - q, terms, tiles.at_row(i), panels + q * ceil_div(terms, TERMS),
+                                       sums + q, sums_row, add || p ? Output::add : Output::replace);
                 if (!IS_FP32<Result> && p + depth >= k)
-                    for (long r = 0; r < count; r++) convert(sums + r * width, columns, c + (i + r) * c_row + j);
+                    for (long r = 0; r < count; r++) convert(sums + r * sums_row, columns, c + (i + r) * c_row + j);
             }
         }
+    }
+}
+
+template <class T, class Result>
+void multiply(long m, long n, long k, Strided<T> a, Strided<T> b, Result* c, long c_row, bool add) {
+    const long rows = TILE_ROWS * block_size(ceil_div(m, TILE_ROWS), MOST_ROWS / TILE_ROWS);
+    const long columns = PANEL * block_size(ceil_div(n, PANEL), MOST_COLUMNS / PANEL);
+    for (long i = 0; i < m; i += rows)
+        for (long j = 0; j < n; j += columns)
+            multiply_block(std::min(rows, m - i), std::min(columns, n - j), k, a.from(i, 0), b.from(0, j), c + i * c_row + j,
+                           c_row, add);
 }
 
 // Multiplies TILE_ROWS rows of a weight by USED vectors of a panel, and adds the result to totals[TILE_ROWS, PANEL].

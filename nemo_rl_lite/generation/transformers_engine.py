@@ -16,7 +16,7 @@ from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.model.pretrained import fastest_stock_attention, load_model, quiet_transformers
 from nemo_rl_lite.model.transforms.linears import patch_linears
 from nemo_rl_lite.ops.checksum import checksum
-from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.ops.sampling import PLAIN, Sampling, draw_tokens
 from nemo_rl_lite.utils.errors import InputError, RunError, summarize
 
 CACHE_TOKENS = 1 << 16  # the most in one batch's KV cache, if every sequence ran to its limit
@@ -38,7 +38,7 @@ class _Sequence:
 
 
 def _sample(logits: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Samples each sequence's next token by inverse CDF, from one uniform number each.
+    """Samples each sequence's next token, from one uniform number each.
 
     Takes logits of [batch, vocabulary]. Returns the tokens and their logprobs, both [batch, 1].
     """
@@ -50,12 +50,7 @@ def _sample(logits: Tensor, uniforms: list[float], sampling: Sampling) -> tuple[
     if sampling.filters:
         logits.masked_fill_(logits < sampling.cutoffs(logits), -torch.inf)
     logprobs = logits.log_softmax(1)
-    if is_greedy:
-        tokens = logits.argmax(1, keepdim=True)
-    else:
-        cdf = logprobs.exp().cumsum(1, dtype=torch.float64)
-        thresholds = cdf.new_tensor(uniforms)[:, None] * cdf[:, -1:]  # rounding leaves the total not quite 1
-        tokens = torch.searchsorted(cdf, thresholds, right=True)
+    tokens = logits.argmax(1, keepdim=True) if is_greedy else draw_tokens(logprobs, uniforms)
     return tokens, logprobs.gather(1, tokens)
 
 

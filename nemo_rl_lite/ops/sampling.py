@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -36,3 +37,14 @@ class Sampling:
 
 
 PLAIN = Sampling()
+
+
+def draw_tokens(logprobs: Tensor, uniforms: list[float]) -> Tensor:
+    """Samples by inverse CDF, from one uniform number for each sequence.
+
+    logprobs: (sequences, vocabulary). Returns (sequences, 1).
+    """
+    cdf = logprobs.exp().cumsum(1, dtype=torch.float64)
+    thresholds = cdf.new_tensor(uniforms)[:, None] * cdf[:, -1:]  # rounding leaves the total not quite 1
+    tokens = torch.searchsorted(cdf, thresholds, right=True)
+    return tokens.clamp_(max=logprobs.shape[1] - 1)  # only NaN gets that far, and its logprob shows it

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_lite.utils.compat import torch_ops
+from nemo_rl_lite.utils.compat.torch import all_threads_profiler
 
 
 @pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads x86 flags in /proc")
@@ -18,9 +19,10 @@ def test_bf16_instructions_are_those_that_linux_reports():
     assert torch_ops.cpu_has_amx() == ("amx_tile" in flags)
 
 
-def test_the_profiler_is_enabled_only_while_it_records():
+@pytest.mark.parametrize("profiler", [torch.profiler.profile, all_threads_profiler])
+def test_the_profiler_is_enabled_only_while_it_records(profiler):
     assert not torch_ops.profiler_is_enabled()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+    with profiler():
         assert torch_ops.profiler_is_enabled()
     assert not torch_ops.profiler_is_enabled()
 

@@ -75,6 +75,15 @@ def test_a_matmul_is_near_fp64_in_every_layout(m, n, k, flip_a, flip_b, dtype):
     assert_same_bits([wide_linear(a, b.T, None)], [matmul(a, b).to(dtype)])  # rounded once
 
 
+@both_dtypes
+def test_a_matmul_of_several_blocks_each_way_equals_its_parts(dtype):
+    a, b = noise_in(dtype, (1300, 1211), (1300, 2070))
+    with threads(1):
+        whole = wide_linear(a.T, b.T, None)
+    assert torch.equal(whole[-70:], wide_linear(a.T[-70:].contiguous(), b.T, None))
+    assert torch.equal(whole[:, -70:], matmul(a.T, b[:, -70:]).to(dtype))
+
+
 def test_the_dot_product_is_used_where_the_processor_has_it_and_no_amx(kernels):
     has_only_avx512 = cpu_has_bf16_instructions() and not cpu_has_amx()
     assert cpu.has_bf16_dot() == {"native": has_only_avx512, "haswell": False, "emulated": True}[kernels]

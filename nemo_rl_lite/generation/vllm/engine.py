@@ -24,7 +24,11 @@ _ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "CRITICAL",  # it logs errors about optional kernels; real ones are raised
 }
-_CPU_ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_CPU_ENV = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_USE_V2_MODEL_RUNNER": "0",  # `speed_up` knows the first runner's sampler
+}
 
 
 def _device_options(config: EngineConfig) -> dict[str, Any]:
@@ -159,6 +163,8 @@ class VllmEngine:
         if self._asleep:
             self.llm.wake_up()
             self._asleep = False
+        if not self.config.on_gpu:
+            self.llm.collective_rpc("speed_up_on_cpu")
         self.llm.reset_prefix_cache()
         by_rank = self.llm.collective_rpc("parameter_checksums", args=(dtype,))
         return mismatched_tensors(sent, by_rank)

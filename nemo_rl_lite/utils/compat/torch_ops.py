@@ -22,7 +22,7 @@ def cpu_has_bf16_instructions() -> bool:
 
 def profiler_is_enabled() -> bool:
     """Returns whether a profiler is recording. No public function does, and an idle `record_function` is slow."""
-    return torch.autograd._profiler_enabled()
+    return torch.autograd.profiler._is_profiler_enabled  # `_profiler_enabled()` misses one that records all threads
 
 
 def tensor_version(tensor: Tensor) -> int:

@@ -6,9 +6,10 @@ vLLM is optional and reads the environment when it is imported, so only the func
 import logging
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 
 def silence_import_warnings() -> None:
@@ -53,6 +54,29 @@ def repack_cpu_experts(model: nn.Module) -> None:
         own_parameters = dict(layer.named_parameters(recurse=False))
         if kernel and "w13_weight" in own_parameters:
             kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def set_cpu_linears(model: nn.Module, linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> None:
+    """Makes the unquantized linears and the head call `linear(x, weight, bias)`, until the next reload.
+
+    A layer whose weight vLLM has packed and emptied keeps its own kernel.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "cpu_linear") and layer.get_parameter("weight").dim() == 2:
+            vars(layer)["cpu_linear"] = linear
+
+
+def set_token_drawing(worker: Any, draw: Callable[[Tensor, dict[int, Generator]], Tensor]) -> None:
+    """Makes a worker sample with `draw(logprobs, each row's generator)`, after its own top-k and top-p."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+    def sample(
+        logits: Tensor, generators: dict[int, Generator], k: Tensor | None, p: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        logprobs = apply_top_k_top_p(logits, k, p).log_softmax(1)
+        return draw(logprobs, generators), logprobs
+
+    worker.model_runner.sampler.topk_topp_sampler.forward = sample
 
 
 def reported_name(parameter_name: str) -> str:
