@@ -27,6 +27,7 @@ from nemo_rl_lite.utils.terminal import say, warn
 
 GREEDY = Sampling(temperature=0)
 _LISTED_TENSORS = 8
+_CACHE_BLOCK_TOKENS = 32  # a KV cache rounds each sequence up to whole blocks
 
 
 def _settings(config: RunConfig) -> RolloutSettings:
@@ -63,13 +64,23 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         assert cluster.engines
         self.job = job
         self.policy = self.load_policy(cluster, None if job.evaluates else self.config.reference)
-        self.sampler = Sampler(cluster.engines, self.policy, job.max_length, job.encoder.stop_ids)
+        most_tokens = None if job.evaluates else self._most_tokens(job)
+        self.sampler = Sampler(cluster.engines, self.policy, job.max_length, job.encoder.stop_ids, most_tokens)
         say(f"Stop tokens: {', '.join(repr(job.encoder.decode([token])) for token in job.encoder.stop_ids)}")
         settings = _settings(self.config)
         self.rollouts = Rollouts(settings, self.sampler, job.encoder, job.max_length, self._rewards, self._environment)
         self._has_explained = False
         self.refit(version=0)
         self._stop_if_mismatched()
+
+    def _most_tokens(self, job: Job) -> int:
+        """Returns the most tokens in a step's episodes, counting a prompt once if the engines share it."""
+        prompt = int(job.dataset.train.column("length").max())
+        reply = job.max_length - prompt
+        if not self._environment:
+            reply = min(reply, self._generation.max_new_tokens)
+        copies = 1 if self._generation.vllm_cfg.enable_prefix_caching else self._count
+        return self.config.examples_per_step * (copies * prompt + self._count * (reply + _CACHE_BLOCK_TOKENS))
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.sampler.sleep()

@@ -1,5 +1,6 @@
 """The driver's handle on the generation workers: it divides requests among them, and refits them from a model."""
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 
@@ -16,6 +17,10 @@ from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.terminal import say
 from nemo_rl_lite.workers.refit import RefitWorker
 
+# The size of a token in the KV cache is an estimate, and vLLM refuses a cache that is too small for one sequence.
+_FEWEST_CACHED_SEQUENCES = 2
+_SMALLEST_CACHE_MIB = 256
+
 
 def _sampler_dtype(engines: Engines, compute: torch.dtype) -> tuple[torch.dtype, str]:
     """Returns the engines' dtype, and the reason for it."""
@@ -30,7 +35,10 @@ def _sampler_dtype(engines: Engines, compute: torch.dtype) -> tuple[torch.dtype,
 class Sampler:
     """Samples from a model. The engines hold its weights only after a `refit`."""
 
-    def __init__(self, engines: Engines, policy: Model, max_length: int, stop_ids: list[int]) -> None:
+    def __init__(
+        self, engines: Engines, policy: Model, max_length: int, stop_ids: list[int], most_tokens: int | None = None
+    ) -> None:
+        """`most_tokens` bounds the distinct tokens of one call of `generate`. A larger call only takes longer."""
         self._workers = policy.workers
         self._engines = engines.group
         self.generation = engines.spec.generation
@@ -51,10 +59,24 @@ class Sampler:
         if added_tokens:
             config = replace(config, added_tokens=added_tokens, vocabulary=policy.report.vocabulary)
         config = replace(config, revision=policy.config.revision, tokenizer_revision=policy.config.tokenizer_revision)
+        if self.backend == "vllm" and not on_gpus:
+            config = replace(config, cpu_cache_mib=self._cpu_cache_mib(policy, max_length, most_tokens))
         self._engines.call(Engine.load, config)
         link = engines.new_link()
         self._open(link)
         self._plan_refit(policy, link)
+
+    def _cpu_cache_mib(self, policy: Model, max_length: int, most_tokens: int | None) -> int:
+        """Returns the size of vLLM's KV cache, which on a CPU is all resident whether it is used or not."""
+        limit = self.generation.vllm_cfg.cpu_kv_cache_mib
+        if most_tokens is None:
+            return limit
+        tokens = max(most_tokens, _FEWEST_CACHED_SEQUENCES * max_length)
+        token_bytes = policy.report.cached_values * self.dtype.itemsize
+        needed = max(_SMALLEST_CACHE_MIB, math.ceil(tokens * token_bytes / 2**20))
+        if needed < limit:
+            say(f"KV cache: {needed} MiB, which is enough for a step")
+        return min(needed, limit)
 
     def _open(self, link: Link) -> None:
         width = self.generation.vllm_cfg.tensor_parallel_size

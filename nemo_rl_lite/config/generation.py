@@ -38,7 +38,7 @@ class VllmConfig(Section):
     enable_prefix_caching: bool = True
     """Let vLLM compute a shared prompt once."""
     cpu_kv_cache_mib: Count = 2048
-    """vLLM's KV cache on a CPU."""
+    """The most that vLLM's KV cache takes on a CPU. It takes less if a step cannot fill that."""
 
 
 class GenerationConfig(Section):

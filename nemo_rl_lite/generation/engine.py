@@ -26,6 +26,7 @@ class EngineConfig:
     vocabulary: int | None = None  # if the policy was resized for them; the weights on disk then do not fit
     revision: str | None = None  # of a hub model
     tokenizer_revision: str | None = None
+    cpu_cache_mib: int = 2048  # vLLM's KV cache on a CPU
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class Footprint:
 
     @property
     def _uses_fsdp(self) -> bool:
-        return needs_fsdp(self.config, self.workers, on_gpu=True, offloaded=self.config.dtensor_cfg.cpu_offload)
+        return needs_fsdp(self.config, self.workers, offloaded=self.config.dtensor_cfg.cpu_offload)
 
     def _activations(self, local_tokens: float, recomputed: int, keeps_fp8: bool) -> float:
         """Returns what the forward pass saves for backward."""

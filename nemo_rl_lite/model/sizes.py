@@ -131,11 +131,13 @@ def _count(weights: Iterable[nn.Parameter]) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-def _key_width(model_config: PreTrainedConfig, hidden: int) -> int:
-    """Returns the size of a token's keys in one layer, over all heads."""
+def cached_values(model_config: PreTrainedConfig, lm: LogprobModel) -> int:
+    """Returns how many values a sampler's KV cache holds for a token, if every layer has plain attention."""
+    hidden = lm.model.get_input_embeddings().weight.shape[1]
     sizes = {key: value for key, value in model_config.get_text_config().to_dict().items() if isinstance(value, int)}
     heads = sizes.get("num_attention_heads") or 1
-    return sizes.get("num_key_value_heads", heads) * sizes.get("head_dim", hidden // heads)
+    key_width = sizes.get("num_key_value_heads", heads) * sizes.get("head_dim", hidden // heads)
+    return 2 * len(find_layers(lm)) * key_width
 
 
 def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> ModelSizes:
@@ -163,7 +165,7 @@ def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> Model
         fp8_weights=_count(lm.model.get_submodule(name).weight for name in in_fp8),
         vocabulary=vocabulary,
         hidden=hidden,
-        cached_values=2 * len(layers) * _key_width(model_config, hidden),
+        cached_values=cached_values(model_config, lm),
         token_bytes=token_bytes,
         trace_failure=failure,
     )

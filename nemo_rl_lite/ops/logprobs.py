@@ -13,7 +13,7 @@ from nemo_rl_lite.ops.linear import matmul
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 
 SOURCE = "logprobs.cu"
-CHUNK_ELEMENTS = 1 << 25  # 128 MiB of fp32 logits
+CHUNK_ELEMENTS = 1 << 24  # 64 MiB of fp32 logits
 GPU_CHUNK_ELEMENTS = 1 << 28  # larger, since each chunk reads and writes the weight's whole gradient
 MIN_CHUNK_ROWS = 256  # of logits, one a token; with fewer, reading the weight costs more than the matmul
 

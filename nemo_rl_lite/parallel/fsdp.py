@@ -11,16 +11,10 @@ from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.utils.compat.torch import convert_tensors
 
 
-def needs_fsdp(config: PolicyConfig, workers: int, on_gpu: bool, offloaded: bool) -> bool:
-    """Tells whether to use FSDP, which on one worker would only copy each weight and gradient at every pass.
-
-    One CPU worker still has it cast the weights, since it frees a layer's bf16 copies after use and costs little there.
-    """
-    if workers > 1 or offloaded:
-        return True
-    if config.precision == "float32":
-        return config.grad_reduce_dtype != "float32"
-    return not on_gpu
+def needs_fsdp(config: PolicyConfig, workers: int, offloaded: bool) -> bool:
+    """Tells whether to use FSDP, which on one worker would only copy each weight and gradient at every pass."""
+    rounds_gradients = config.precision == "float32" and config.grad_reduce_dtype != "float32"
+    return workers > 1 or offloaded or rounds_gradients
 
 
 def shard_module(module: nn.Module, mesh: DeviceMesh, compute: torch.dtype, reduce: torch.dtype, offload: bool) -> None:

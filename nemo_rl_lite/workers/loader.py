@@ -16,7 +16,7 @@ from nemo_rl_lite.model.loading import allocate, check_model_parallel, copy_weig
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.observed_dtypes import Observed, describe, observe_dtypes
 from nemo_rl_lite.model.optimizer import CompensatedAdamW
-from nemo_rl_lite.model.sizes import measure_model
+from nemo_rl_lite.model.sizes import cached_values, measure_model
 from nemo_rl_lite.model.transforms.attention import describe_attention
 from nemo_rl_lite.model.transforms.fp8 import Fp8
 from nemo_rl_lite.model.transforms.order import TRANSFORMS, Build
@@ -47,6 +47,7 @@ class LoadReport:
     host_bytes: int
     notes: list[str]
     vocabulary: int
+    cached_values: int  # that a sampler's KV cache holds for a token
     unlearnable_ids: list[int]  # terminators whose untrained head rows LoRA cannot change; only rank 0 knows
 
 
@@ -91,7 +92,9 @@ class Loader:
         gpu_bytes = self._footprint.gpu_bytes if self._footprint else None
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         vocabulary = self._spec.config.get_text_config().vocab_size
-        return models, LoadReport(lm.shares_prompts, observed, gpu_bytes, host_bytes, notes, vocabulary, unlearnable)
+        cached = cached_values(self._spec.config, lm)
+        report = LoadReport(lm.shares_prompts, observed, gpu_bytes, host_bytes, notes, vocabulary, cached, unlearnable)
+        return models, report
 
     def _unlearnable(self, lm: LogprobModel, weights: dict[str, torch.Tensor]) -> list[int]:
         head = lm.model.get_output_embeddings().weight

@@ -4,10 +4,13 @@ One tiny Mixtral engine serves all the tests, from a process of its own. Each te
 """
 
 import logging
+import math
 import multiprocessing
 import os
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +19,12 @@ from safetensors.torch import load_file
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.generation.engine import EngineConfig, Request
 from nemo_rl_lite.generation.transport import Link
+from nemo_rl_lite.generation.vllm import cpu as vllm_cpu
 from nemo_rl_lite.generation.vllm.engine import VllmEngine
+from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
+from tests.support.oracle import stock_model
 
 pytestmark = pytest.mark.vllm
 
@@ -28,8 +34,7 @@ ENGINE = VllmEngine()  # loaded only in the engine's process
 
 def load_engine(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
-    ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
+    ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], GenerationConfig(), cpu_cache_mib=16))
     ENGINE.open_link(Link("memory"))
     ENGINE.begin_refit()  # an engine samples only once it has a weight version
     for name, tensor in checkpoint().items():
@@ -92,6 +97,45 @@ def test_cpu_experts_are_wrong_after_a_reload_until_they_are_repacked(in_engine)
     before, unpacked, repacked = in_engine(logprobs_around_a_reload, 1.0, False)
     assert unpacked != pytest.approx(before, abs=1e-3)
     assert repacked == before
+
+
+def matmul_calls_and_logprobs():
+    """Returns the calls of our matmul, and the logprobs, with vLLM's linears, with ours, and after a reload."""
+    results = []
+    for change in (lambda: None, lambda: ENGINE.llm.collective_rpc("speed_up_on_cpu"), lambda: reload(checkpoint())):
+        change()
+        with mock.patch.object(cpu, "call", wraps=cpu.call) as call:
+            logprobs = greedy_logprobs()
+        results.append((call.call_count, logprobs))
+    return results
+
+
+def test_cpu_linears_take_our_matmul_until_the_next_reload(in_engine):
+    (before, stock), (during, ours), (after, _) = in_engine(matmul_calls_and_logprobs)
+    assert before == after == 0 < during
+    assert ours == pytest.approx(stock, abs=1e-5)
+
+
+def first_tokens(seeds, sampling):
+    ENGINE.llm.collective_rpc("speed_up_on_cpu")
+    with mock.patch.object(vllm_cpu, "draw_tokens", wraps=vllm_cpu.draw_tokens) as draw:
+        completions = ENGINE.generate([Request([5, 6, 7], seed, 1) for seed in seeds], sampling, use_cache=True)
+    assert draw.called
+    reload(checkpoint())
+    return [(completion.tokens[0], completion.logprobs[0]) for completion in completions]
+
+
+def test_our_drawing_follows_the_stock_models_distribution_and_each_requests_seed(in_engine, tiny_model):
+    sampling = Sampling(temperature=0.3, top_k=4)
+    logits = stock_model(tiny_model("wide mixtral"))(torch.tensor([[5, 6, 7]])).logits[0, -1]
+    top = (logits.detach() / sampling.temperature).topk(4)
+    expected = dict(zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True))
+    drawn = in_engine(first_tokens, range(1000), sampling)
+    shares = {token: count / 1000 for token, count in Counter(token for token, _ in drawn).items()}
+    assert shares == pytest.approx(expected, abs=0.05)
+    assert {token: math.exp(logprob) for token, logprob in drawn} == pytest.approx(expected, abs=1e-4)
+    alone = in_engine(first_tokens, range(500, 520), sampling)
+    assert [token for token, _ in alone] == [token for token, _ in drawn[500:520]]
 
 
 def transfer_engine_class():

@@ -23,3 +23,5 @@ def speed_up(worker: Any) -> None:
     if uses_our_matmul(transfer.device, transfer.model_config.dtype):
         vllm_compat.set_cpu_linears(transfer.model, wide_linear)
     vllm_compat.set_token_drawing(worker, _draw)
+    keep_freed_memory()
+    torch.compiler.set_stance("force_eager")  # vLLM would compile one small function, which never pays on a CPU

@@ -38,7 +38,7 @@ def _device_options(config: EngineConfig) -> dict[str, Any]:
             "gpu_memory_utilization": settings.gpu_memory_utilization,
             "enable_sleep_mode": config.generation.colocated.enabled,
         }
-    return {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": settings.cpu_kv_cache_mib * 2**20}
+    return {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": config.cpu_cache_mib * 2**20}
 
 
 def _resizing_options(config: EngineConfig) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Build:
 
     @property
     def uses_fsdp(self) -> bool:
-        return needs_fsdp(self.config, self.dims.world.size(), self.dims.device.type == "cuda", self.offloaded)
+        return needs_fsdp(self.config, self.dims.world.size(), self.offloaded)
 
 
 def hybrid_kernels(build: Build) -> None:
