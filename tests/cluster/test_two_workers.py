@@ -38,6 +38,18 @@ def test_every_split_gives_the_stock_gradients(workers, tiny_model, family, pair
     assert_stock_loss_and_gradients(workers, tiny_model(family), pairs, dtype, **settings)
 
 
+@pytest.mark.parametrize("trained", [1, 4])
+def test_groups_without_a_gradient_count_only_in_the_loss(workers, tiny_model, trained):
+    def loss_and_gradient(batch, without_gradient):
+        policy = load_policy(workers, tiny_model("llama"), tokens=90)
+        loss = policy.forward_backward(batch, DPO_LOSS, without_gradient=without_gradient).metrics["loss"]
+        return loss, policy.step(1e-3).grad_norm * len(batch)
+
+    groups = random_pairs(7)
+    expected = loss_and_gradient(groups[:trained], ())  # every pair's first loss is log 2
+    assert loss_and_gradient(groups, range(trained, 7)) == pytest.approx(expected, rel=1e-5)
+
+
 def test_adapters_are_gathered_and_merged(workers, tiny_model, tmp_path):
     groups, policy = random_pairs(5), load_policy(workers, tiny_model("gpt2"), lora={"enabled": True, "dim": 3})
     policy.forward_backward(groups, DPO_LOSS)

@@ -4,7 +4,7 @@ import pytest
 
 from nemo_rl_lite.utils.errors import InputError
 from tests.support.runs import grpo_config, start_grpo
-from tests.support.sampling import ON_RAY, take_step
+from tests.support.sampling import ON_RAY, in_engines, take_step
 
 pytestmark = pytest.mark.vllm
 
@@ -27,10 +27,16 @@ def test_other_layouts_are_refitted(tiny_model, tmp_path, family, tp_size):
     assert steps[-1]["train/kl_penalty"] > 1e-3
 
 
+def kv_cache_bytes(engine):
+    return engine.llm.llm_engine.vllm_config.cache_config.kv_cache_memory_bytes
+
+
 def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_model, tmp_path, capsys):
     settings = ["policy.generation.vllm_cfg.precision=bfloat16", "cluster.cpu_workers_per_node=2"]
+    settings += ["policy.generation.vllm_cfg.cpu_kv_cache_mib=2048"]
     with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *settings)) as grpo:
         assert all(1.001 < take_step(grpo)["train/token_mult_prob_error"] < 1.2 for _ in range(2))
+        assert in_engines(grpo, kv_cache_bytes) == [256 * 2**20]  # a step could not fill more
     assert grpo.sampler.backend == "vllm"  # chosen by `auto`
     printed = capsys.readouterr().out
     assert printed.count("policy.generation.vllm_cfg.precision=float32") == 1

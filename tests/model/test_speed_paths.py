@@ -94,6 +94,8 @@ def test_a_step_is_split_into_phases_and_a_trace_changes_no_result(tiny_model, t
     assert first["timing/train/packing"] > last["timing/train/packing"] == 0  # step 2's packs were made during step 1
     (trace,) = (traced / "profile").iterdir()
     assert trace.name == "step_2_rank_0.json"
-    assert {*phases, "matmul_float32_float32"} <= {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {*phases, "matmul_float32_float32"} <= {
+        event.get("name") for event in json.loads(trace.read_text())["traceEvents"]
+    }
     plain = trained(local_config(tiny_model("llama"), tmp_path / "plain"))
     assert read_metrics(plain)[-1]["train/grad_norm"] == last["train/grad_norm"]
