@@ -42,8 +42,9 @@ def test_reference_equals_policy(load, family, precision, settings):
     assert_exact_first_step(load(family, precision, **settings)[0])
 
 
-@pytest.mark.parametrize(("family", "linears", "norms"), [("llama", 14, 4), ("gpt2", 8, 4), ("gemma2", 14, 4)])
+@pytest.mark.parametrize(("family", "linears", "norms"), [("llama", 14, 3), ("gpt2", 8, 3), ("gemma2", 14, 3)])
 def test_the_layers_products_are_fp8_and_the_heads_are_not(load, local_group, capsys, family, linears, norms):
+    """The last MLP reads only some tokens of its norm's output, so that norm is not fused."""
     policy, _ = load(family, reference=None, tokens=4096)
     assert f"FP8: {linears} linears and {norms} fused norms" in capsys.readouterr().out
     start_watching(local_group.worker)

@@ -82,13 +82,18 @@ def test_schedules(name, warmup, rates):
     assert [learning_rate(1.0, schedule, step, 4) for step in (1, 2, 3, 4)] == pytest.approx(rates)
 
 
+def step_without_remainder(weight, gradient, state, *settings):
+    if "remainder" in state:
+        state["remainder"].zero_()
+    return adamw.adamw_step(weight, gradient, state, *settings)
+
+
 def test_bfloat16_learns_at_a_rate_where_plain_bf16_adamw_stalls(local_group, tiny_model, monkeypatch):
     """With -s, this prints each fall in loss."""
     groups, lr, steps, falls = random_pairs(4), 3e-5, 150, {}
     for name in ("float32", "bfloat16", "bfloat16 uncompensated"):
         if name.endswith("uncompensated"):  # its embeddings are still fp32
-            monkeypatch.setattr(adamw, "join", lambda weight, remainder: weight.float())
-            monkeypatch.setattr(adamw, "split", lambda exact, weight, remainder: weight.copy_(exact))
+            monkeypatch.setattr("nemo_rl_lite.model.optimizer.adamw_step", step_without_remainder)
         policy, losses = load_policy(local_group, tiny_model("llama"), name.split()[0], tokens=4096, reference=None), []
         for _ in range(steps):
             losses.append(policy.forward_backward(groups, sft_loss).metrics["loss"])
