@@ -5,7 +5,7 @@
 
 namespace {
 constexpr long MOST_WORDS = 640;  // TILE_ROWS rows of this length stay in L1
-constexpr long MOST_ROWS = 1200, MOST_COLUMNS = 2048;  // of a block of c, whose packed a and sums stay in L3
+constexpr long MOST_ROWS = 1200, MOST_COLUMNS = 2048;  // of a block of c, whose sums and transposed a stay in L3
 constexpr long PACKING_ROWS = 24;  // packing b costs about as much as multiplying it by this many rows
 constexpr long FEW_ROWS = 64;
 // The size of a block of b: under half of L2. It changes no sum's order.
@@ -14,32 +14,27 @@ const long BLOCK_WORDS = std::clamp(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10, 
 // Returns the size of the fewest equal blocks, of at most `most` each, that cover `count`.
 long block_size(long count, long most) { return ceil_div(count, ceil_div(count, most)); }
 
-// Returns the floats between two tiles' rows of a packed a. Whole vectors are stored, so each row has room to spare.
-long tile_stride(long words) { return TILE_ROWS * (words + LANES); }
+// Returns the floats that a tile of a takes when packed, with room for the last whole vector that is stored.
+long tile_floats(long words) { return TILE_ROWS * (words + LANES); }
 
-// The words of a, in tiles of TILE_ROWS rows.
-struct Tiles {
-    Matrix first;
-    long stride;
-    Matrix at_row(long i) const { return {first.data + i / TILE_ROWS * stride, first.row, first.column}; }
-};
-
-// Lays out a[rows, depth] for the micro-kernel. A transposed a is copied so that each tile's words are contiguous.
+// Copies a transposed a[rows, depth] into tiles of [words, TILE_ROWS], so that the micro-kernel reads it in order.
 template <long TERMS, class T>
-Tiles as_tiles(Strided<T> a, long rows, long depth, float* room) {
-    if (a.column == 1) {
-        const Matrix words = as_words<TERMS>(a, rows, depth, room);
-        return {words, TILE_ROWS * words.row};
-    }
-    const long stride = tile_stride(ceil_div(depth, TERMS));
+void pack_tiles(Strided<T> a, long rows, long depth, float* tiles) {
+    const long stride = tile_floats(ceil_div(depth, TERMS));
     for (long k = 0; k < depth; k += TERMS) {
-        float* place = room + k / TERMS * TILE_ROWS;  // the next word overwrites the lanes past TILE_ROWS
+        float* place = tiles + k / TERMS * TILE_ROWS;  // the next word overwrites the lanes past TILE_ROWS
         for (long i = 0; i < rows; i += TILE_ROWS, place += stride) {
             at(place) = words_across<TERMS>(a.from(i, k).transposed(), depth - k, rows - i, Order::in_memory);
             for (long term = 0; term < TERMS; term++) __builtin_prefetch(&a(i, k + 2 * TERMS + term), 0, 2);
         }
     }
-    return {{room, 1, TILE_ROWS}, stride};
+}
+
+// Asks for the columns [first, end) of a tile's contiguous rows.
+template <class T>
+void prefetch_tile(Strided<T> rows, long first, long end) {
+    for (long r = 0; r < TILE_ROWS; r++)
+        for (long column = first; column < end; column += 64 / sizeof(T)) __builtin_prefetch(&rows(r, column), 0, 2);
 }
 
 // Computes one block of c, of at most MOST_ROWS by MOST_COLUMNS.
@@ -50,22 +45,31 @@ void multiply_block(long m, long n, long k, Strided<T> a, Strided<T> b, Result* 
     const long width = PANEL * block_size(ceil_div(n, PANEL), std::max(1L, BLOCK_WORDS / (words * PANEL)));
     // A bf16 result is rounded once, so its sums wait in fp32 until the last block of terms.
     const long padded = ceil_div(n, PANEL) * PANEL, waiting_rows = IS_FP32<Result> ? 0 : k > depth ? m : TILE_ROWS;
-    float* panels = scratch(words * width + waiting_rows * padded + ceil_div(m, TILE_ROWS) * tile_stride(words));
+    const bool is_transposed = a.column != 1;
+    const long room_floats = tile_floats(words) * (is_transposed ? ceil_div(m, TILE_ROWS) : 1);
+    float* panels = scratch(words * width + waiting_rows * padded + room_floats);
     float *waiting = panels + words * width, *room = waiting + waiting_rows * padded;
     for (long p = 0; p < k; p += depth) {
-        const long terms = std::min(depth, k - p);
-        const Tiles tiles = as_tiles<TERMS>(a.from(0, p), m, terms, room);
+        const long terms = std::min(depth, k - p), used_words = ceil_div(terms, TERMS);
+        if (is_transposed) pack_tiles<TERMS>(a.from(0, p), m, terms, room);
         for (long j = 0; j < n; j += width) {
             const long columns = std::min(width, n - j), sums_row = IS_FP32<Result> ? c_row : columns;
+            const long share = ceil_div(terms, 32 * ceil_div(columns, PANEL)) * 32;  // of the next tile, for each panel
             pack_panels<TERMS>(b.from(p, j), terms, columns, panels);
             for (long i = 0; i < m; i += TILE_ROWS) {
                 const long count = std::min(TILE_ROWS, m - i);
+                const bool is_rounded = !IS_FP32<Result> && p + depth >= k;
+                const Matrix rows = is_transposed ? Matrix{room + i / TILE_ROWS * tile_floats(used_words), 1, TILE_ROWS}
+                                                  : as_words<TERMS>(a.from(i, p), count, terms, room);
                 float* sums = waiting + (k > depth ? j * m + i * columns : 0);
                 if constexpr (IS_FP32<Result>) sums = c + i * c_row + j;
-                for (long q = 0; q < columns; q += PANEL)
-                    times_panel<TERMS>(count, columns - q, terms, tiles.at_row(i), panels + q * ceil_div(terms, TERMS),
-                                       sums + q, sums_row, add || p ? Output::add : Output::replace);
-                if (!IS_FP32<Result> && p + depth >= k)
+                for (long q = 0, next = 0; q < columns; q += PANEL, next += share) {
+                    if (!is_transposed) prefetch_tile(a.from(i + TILE_ROWS, p), next, std::min(terms, next + share));
+                    if (is_rounded) prefetch_tile(Strided<Result>{c, c_row, 1}.from(i, j), q, q + PANEL);
+                    times_panel<TERMS>(count, columns - q, terms, rows, panels + q * used_words, sums + q, sums_row,
+                                       add || p ? Output::add : Output::replace);
+                }
+                if (is_rounded)
                     for (long r = 0; r < count; r++) convert(sums + r * sums_row, columns, c + (i + r) * c_row + j);
             }
         }

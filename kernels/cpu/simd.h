@@ -22,7 +22,7 @@ constexpr long LANES = 8, VECTORS = 2;  // 12 of the 16
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES)));
+typedef uint16_t HalfBits __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 enum class Bf16 : uint16_t {};
 
 template <class T>
@@ -56,10 +56,10 @@ inline void store(float* to, long count, Vec values) {
 }
 
 // Rounds fp32 bits, one or a vector of them, to bf16's: to nearest, ties to even. They stay in the upper half.
-template <class Unsigned>
-Unsigned nearest_bf16(Unsigned bits) {
+template <class Unsigned, class Flag>
+Unsigned nearest_bf16(Unsigned bits, Flag is_nan) {
     const Unsigned nearest = bits + 0x7FFF + (bits >> 16 & 1), quiet_nan = bits | 0x400000;
-    return ((bits & 0x7FFFFFFF) > 0x7F800000 ? quiet_nan : nearest) & 0xFFFF0000;
+    return (is_nan ? quiet_nan : nearest) & 0xFFFF0000;
 }
 
 inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
@@ -69,24 +69,21 @@ inline float widen(Bf16 value) { return __builtin_bit_cast(float, uint32_t(value
 template <class T>
 T narrow(float value) {
     if constexpr (IS_FP32<T>) return value;
-    else return Bf16(nearest_bf16(bits_of(value)) >> 16);
+    else return Bf16(nearest_bf16(bits_of(value), std::isnan(value)) >> 16);
 }
 
 // Rounds to T's precision, where PyTorch's unfused operations would store a T.
 template <class T>
 float rounded(float value) {
-    return IS_FP32<T> ? value : __builtin_bit_cast(float, nearest_bf16(bits_of(value)));
+    return IS_FP32<T> ? value : __builtin_bit_cast(float, nearest_bf16(bits_of(value), std::isnan(value)));
 }
 
 template <class T>
 Vec rounded(Vec values) {
-    return IS_FP32<T> ? values : (Vec)nearest_bf16((Bits)values);
+    return IS_FP32<T> ? values : (Vec)nearest_bf16((Bits)values, values != values);
 }
 
-inline Vec load(const Bf16* from, long count) {
-    HalfBits halves = {};
-    if (count >= LANES) std::memcpy(&halves, from, 2 * LANES);
-    else std::memcpy(&halves, from, 2 * count);
+inline Vec widen(HalfBits halves) {
 #if defined(__AVX512F__)
     return (Vec)((Bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
 #else
@@ -94,10 +91,17 @@ inline Vec load(const Bf16* from, long count) {
 #endif
 }
 
+inline Vec load(const Bf16* from, long count) {
+    if (__builtin_expect(count >= LANES, true)) return widen(*reinterpret_cast<const HalfBits*>(from));
+    HalfBits halves = {};
+    std::memcpy(&halves, from, 2 * count);
+    return widen(halves);
+}
+
 inline void store(Bf16* to, long count, Vec values) {
-    const HalfBits halves = __builtin_convertvector(nearest_bf16((Bits)values) >> 16, HalfBits);
-    if (count >= LANES) std::memcpy(to, &halves, 2 * LANES);
-    else std::memcpy(to, &halves, 2 * count);
+    const HalfBits halves = __builtin_convertvector(nearest_bf16((Bits)values, values != values) >> 16, HalfBits);
+    if (__builtin_expect(count >= LANES, true)) *reinterpret_cast<HalfBits*>(to) = halves;
+    else for (long lane = 0; lane < count; lane++) to[lane] = Bf16(halves[lane]);
 }
 
 // Copies values from one dtype to another.
