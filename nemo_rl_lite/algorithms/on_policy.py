@@ -14,6 +14,7 @@ from nemo_rl_lite.cluster.sampler import Sampler
 from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.data.records import Prompt
+from nemo_rl_lite.generation.engine import CPU_CACHE_BLOCK_TOKENS
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.diagnosis import explain, split_error
 from nemo_rl_lite.rollout.episodes import Episode, Rollouts, find_environment
@@ -27,7 +28,6 @@ from nemo_rl_lite.utils.terminal import say, warn
 
 GREEDY = Sampling(temperature=0)
 _LISTED_TENSORS = 8
-_CACHE_BLOCK_TOKENS = 32  # a KV cache rounds each sequence up to whole blocks
 
 
 def _settings(config: RunConfig) -> RolloutSettings:
@@ -80,7 +80,7 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         if not self._environment:
             reply = min(reply, self._generation.max_new_tokens)
         copies = 1 if self._generation.vllm_cfg.enable_prefix_caching else self._count
-        return self.config.examples_per_step * (copies * prompt + self._count * (reply + _CACHE_BLOCK_TOKENS))
+        return self.config.examples_per_step * (copies * prompt + self._count * (reply + CPU_CACHE_BLOCK_TOKENS))
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.sampler.sleep()

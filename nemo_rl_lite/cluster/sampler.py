@@ -36,9 +36,12 @@ class Sampler:
     """Samples from a model. The engines hold its weights only after a `refit`."""
 
     def __init__(
-        self, engines: Engines, policy: Model, max_length: int, stop_ids: list[int], most_tokens: int | None = None
+        self, engines: Engines, policy: Model, max_length: int, stop_ids: list[int], most_tokens: int | None
     ) -> None:
-        """`most_tokens` bounds the distinct tokens of one call of `generate`. A larger call only takes longer."""
+        """Loads the engines, and links them to the policy.
+
+        `most_tokens`, if known, sizes vLLM's KV cache on a CPU. A call of `generate` with more only takes longer.
+        """
         self._workers = policy.workers
         self._engines = engines.group
         self.generation = engines.spec.generation
@@ -60,7 +63,9 @@ class Sampler:
             config = replace(config, added_tokens=added_tokens, vocabulary=policy.report.vocabulary)
         config = replace(config, revision=policy.config.revision, tokenizer_revision=policy.config.tokenizer_revision)
         if self.backend == "vllm" and not on_gpus:
-            config = replace(config, cpu_cache_mib=self._cpu_cache_mib(policy, max_length, most_tokens))
+            cache_mib = self._cpu_cache_mib(policy, max_length, most_tokens)
+            vllm_cfg = self.generation.vllm_cfg.model_copy(update={"cpu_kv_cache_mib": cache_mib})
+            config = replace(config, generation=self.generation.model_copy(update={"vllm_cfg": vllm_cfg}))
         self._engines.call(Engine.load, config)
         link = engines.new_link()
         self._open(link)

@@ -10,6 +10,8 @@ from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.ops.sampling import Sampling
 
+CPU_CACHE_BLOCK_TOKENS = 32  # vLLM's KV cache rounds each sequence up to whole blocks
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -26,7 +28,6 @@ class EngineConfig:
     vocabulary: int | None = None  # if the policy was resized for them; the weights on disk then do not fit
     revision: str | None = None  # of a hub model
     tokenizer_revision: str | None = None
-    cpu_cache_mib: int = 2048  # vLLM's KV cache on a CPU
 
 
 @dataclass(frozen=True)

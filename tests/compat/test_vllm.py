@@ -34,7 +34,8 @@ ENGINE = VllmEngine()  # loaded only in the engine's process
 
 def load_engine(folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], GenerationConfig(), cpu_cache_mib=16))
+    generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
+    ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
     ENGINE.open_link(Link("memory"))
     ENGINE.begin_refit()  # an engine samples only once it has a weight version
     for name, tensor in checkpoint().items():

@@ -18,7 +18,10 @@ def _draw(logprobs: Tensor, generators: dict[int, torch.Generator]) -> Tensor:
 
 
 def speed_up(worker: Any) -> None:
-    """Gives a worker our matmul and our sampling. A refit restores vLLM's linears, so this follows each one."""
+    """Gives a worker our matmul, sampling and allocator settings, and turns off compilation.
+
+    A refit restores vLLM's linears, so this follows each one.
+    """
     transfer = vllm_compat.transfer_engine_of(worker)
     if uses_our_matmul(transfer.device, transfer.model_config.dtype):
         vllm_compat.set_cpu_linears(transfer.model, wide_linear)

@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 
 from nemo_rl_lite.data.chat.tokenizer import with_added_tokens
-from nemo_rl_lite.generation.engine import Completion, EngineConfig, Request
+from nemo_rl_lite.generation.engine import CPU_CACHE_BLOCK_TOKENS, Completion, EngineConfig, Request
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.generation.vllm.checksums import mismatched_tensors
 from nemo_rl_lite.ops.sampling import Sampling
@@ -27,7 +27,7 @@ _ENV = {
 _CPU_ENV = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",  # `speed_up` knows the first runner's sampler
+    "VLLM_USE_V2_MODEL_RUNNER": "0",  # `speed_up` replaces a part of the V1 runner's sampler
 }
 
 
@@ -38,7 +38,8 @@ def _device_options(config: EngineConfig) -> dict[str, Any]:
             "gpu_memory_utilization": settings.gpu_memory_utilization,
             "enable_sleep_mode": config.generation.colocated.enabled,
         }
-    return {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": config.cpu_cache_mib * 2**20}
+    cache_bytes = settings.cpu_kv_cache_mib * 2**20
+    return {"enforce_eager": True, "block_size": CPU_CACHE_BLOCK_TOKENS, "kv_cache_memory_bytes": cache_bytes}
 
 
 def _resizing_options(config: EngineConfig) -> dict[str, Any]:

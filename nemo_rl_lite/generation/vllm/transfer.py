@@ -80,6 +80,7 @@ class WorkerExtension:
         return checksum_parameters(transfer.model, transfer.sources, tp_size, dtype)
 
     def speed_up_on_cpu(self) -> None:
+        """Calls `speed_up` on this worker."""
         speed_up(self)
 
 
