@@ -36,6 +36,12 @@ class LossOutput:
     loss: Tensor
     sums: dict[str, Tensor] = field(default_factory=dict)
     maxima: dict[str, Tensor] = field(default_factory=dict)  # combined by maximum instead
+    # Added up, and only then divided by the batch's scored tokens, so that a mean of ones is exactly 1.
+    token_sums: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        return self.sums | self.maxima | self.token_sums
 
 
 LossFunction = Callable[[LossInput], LossOutput]

@@ -1,4 +1,4 @@
-// SwiGLU, RoPE, the head's log-softmax, AdamW and the gradient norm on contiguous tensors, computed in fp32.
+// Activations, RoPE, the head's log-softmax, AdamW and the gradient norm on contiguous tensors, computed in fp32.
 // Each is one pass through memory. The forwards of SwiGLU and RoPE round where the unfused PyTorch operations do.
 #include "simd.h"
 
@@ -8,12 +8,6 @@ constexpr long SMALL = 1 << 14;  // up to this many elements, waking other threa
 Vec sigmoid(Vec x) {
     const Vec small = exp_of(x > 0 ? -x : x);
     return (x > 0 ? splat(1) : small) / (1.f + small);
-}
-
-float largest(const float* row, long count) {
-    Vec most = splat(-INFINITY);
-    for (long i = 0; i < count; i += LANES) most = larger(most, load(row + i, count - i, -INFINITY));
-    return *std::max_element(&most[0], &most[0] + LANES);
 }
 
 // Replaces each value by exp(value - most), and returns their sum. Short chunks are summed in fp32, their sums in fp64.
@@ -47,6 +41,25 @@ void swiglu_backward(long threads, long count, const T* gate, const T* up, const
         const Vec g = load(gate + i, count - i), s = sigmoid(g), slope = load(dy + i, count - i);
         store(d_gate + i, count - i, slope * load(up + i, count - i) * s * (1.f + g * (1.f - s)));
         store(d_up + i, count - i, slope * (g * s));
+    }
+}
+
+// Computes x * sigmoid(linear * x + cubic * x^3), which is SiLU or GELU's tanh form.
+template <class T>
+void activation(long threads, long count, float linear, float cubic, const T* x, T* y) {
+#pragma omp parallel for num_threads(threads) if (count > SMALL)
+    for (long i = 0; i < count; i += LANES) {
+        const Vec value = load(x + i, count - i);
+        store(y + i, count - i, value * sigmoid(value * (linear + cubic * value * value)));
+    }
+}
+
+template <class T>
+void activation_backward(long threads, long count, float linear, float cubic, const T* x, const T* dy, T* dx) {
+#pragma omp parallel for num_threads(threads) if (count > SMALL)
+    for (long i = 0; i < count; i += LANES) {
+        const Vec value = load(x + i, count - i), curved = cubic * value * value, s = sigmoid(value * (linear + curved));
+        store(dx + i, count - i, load(dy + i, count - i) * s * (1.f + value * (1.f - s) * (linear + 3.f * curved)));
     }
 }
 
@@ -137,6 +150,8 @@ void adamw(long threads, long count, T* weight, int16_t* remainder, const T* gra
 
 EXPORT_FOR_BOTH_DTYPES(swiglu)
 EXPORT_FOR_BOTH_DTYPES(swiglu_backward)
+EXPORT_FOR_BOTH_DTYPES(activation)
+EXPORT_FOR_BOTH_DTYPES(activation_backward)
 EXPORT(rope_float32_float32, rope<float, float>)
 EXPORT(rope_bfloat16_bfloat16, rope<Bf16, Bf16>)
 EXPORT(rope_bfloat16_float32, rope<Bf16, float>)

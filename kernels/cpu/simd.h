@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
@@ -108,6 +109,12 @@ inline void store(Bf16* to, long count, Vec values) {
 template <class From, class To>
 void convert(const From* from, long count, To* to) {
     for (long i = 0; i < count; i += LANES) store(to + i, count - i, load(from + i, count - i));
+}
+
+inline float largest(const float* row, long count) {
+    Vec most = splat(-INFINITY);
+    for (long i = 0; i < count; i += LANES) most = larger(most, load(row + i, count - i, -INFINITY));
+    return *std::max_element(&most[0], &most[0] + LANES);
 }
 
 // Computes e^x for x <= 0, to about 1 ulp. Flushes subnormal results, which are slow, to 0. NaN stays NaN.

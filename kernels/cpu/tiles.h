@@ -164,8 +164,11 @@ Matrix copy_words(Strided<T> a, long rows, long depth, float* room, Order order 
     if (a.column == 1) {
         const long stride = ceil_div(depth, TERMS * LANES) * LANES;
         for (long i = 0; i < rows; i++)
-            for (long k = 0; k < depth; k += TERMS * LANES)
-                at(room + i * stride + k / TERMS) = words_along<TERMS>(&a(i, k), depth - k);
+            for (long k = 0; k < depth; k += TERMS * LANES) {
+                const Bits words = (Bits)words_along<TERMS>(&a(i, k), depth - k);
+                const bool swaps_halves = TERMS == 2 && order == Order::earlier_first;
+                at(room + i * stride + k / TERMS) = (Vec)(swaps_halves ? words << 16 | words >> 16 : words);
+            }
         return {room, stride, 1};
     }
     const long stride = ceil_div(rows, LANES) * LANES;
@@ -181,7 +184,7 @@ Matrix copy_words(Strided<T> a, long rows, long depth, float* room, Order order 
 template <long TERMS, class T>
 Matrix as_words(Strided<T> a, long rows, long depth, float* room, Order order = Order::in_memory) {
     if constexpr (IS_FP32<T> && TERMS == 1) return a;
-    if (!IS_FP32<T> && TERMS == 2 && a.column == 1 && a.row % 2 == 0 && depth % 2 == 0)
+    if (!IS_FP32<T> && TERMS == 2 && order == Order::in_memory && a.column == 1 && a.row % 2 == 0 && depth % 2 == 0)
         return {reinterpret_cast<const float*>(a.data), a.row / 2, 1};
     return copy_words<TERMS>(a, rows, depth, room, order);
 }

@@ -75,13 +75,19 @@ class Algorithm(ABC, Generic[Config]):
         self.policy = self.load_policy(cluster, None)
         self.policy.attach(REFERENCE_LOGPROBS, reference)
 
-    def load_policy(self, cluster: Cluster, reference: Reference) -> Model:
+    def load_policy(self, cluster: Cluster, reference: Reference, batch_invariant: bool = False) -> Model:
         config = self.job.config  # which has the pinned revision
         encoder = self.job.encoder
         sample = self.job.sample
         terminators = () if self.job.evaluates else encoder.terminator_ids
         policy = load_model(
-            cluster.workers, config.policy, reference, config.schedule.seed, sample, terminator_ids=terminators
+            cluster.workers,
+            config.policy,
+            reference,
+            config.schedule.seed,
+            sample,
+            terminator_ids=terminators,
+            batch_invariant=batch_invariant,
         )
         for token in policy.report.unlearnable_ids:
             warn(

@@ -14,15 +14,17 @@ from nemo_rl_lite.cluster.sampler import Sampler
 from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.generation.engine import CPU_CACHE_BLOCK_TOKENS
+from nemo_rl_lite.generation.exactness import KEY, refuse_if_required, settings_obstacle, why_not_exact
+from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.diagnosis import explain, split_error
 from nemo_rl_lite.rollout.episodes import Episode, Rollouts, find_environment
+from nemo_rl_lite.rollout.exactness import probe_sampler
 from nemo_rl_lite.rollout.prompts import PromptBuilder
 from nemo_rl_lite.rollout.rewards.builtin import COMPARING
 from nemo_rl_lite.rollout.rewards.weighted import WeightedRewards
 from nemo_rl_lite.rollout.summary import episode_metrics
-from nemo_rl_lite.tracking.verdict import LOGPROB_ERROR, has_high_logprob_error
+from nemo_rl_lite.tracking.verdict import LOGPROB_ERROR, has_high_logprob_error, judge_exact_sampler
 from nemo_rl_lite.utils.errors import RunError, WorkerLost, summarize
 from nemo_rl_lite.utils.terminal import say, warn
 
@@ -44,6 +46,7 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         super().__init__(config)
         assert config.generation
         self._generation = config.generation
+        refuse_if_required(self._generation, settings_obstacle(config.policy, self._generation))
         self._count = generations_per_prompt
         self._rewards = WeightedRewards(_settings(config), config.algorithm)
         self._environment = find_environment(_settings(config), config.algorithm)
@@ -63,7 +66,11 @@ class OnPolicyAlgorithm(Algorithm[Config]):
     def start(self, job: Job, cluster: Cluster) -> None:
         assert cluster.engines
         self.job = job
-        self.policy = self.load_policy(cluster, None if job.evaluates else self.config.reference)
+        obstacle = why_not_exact(self.config.policy, self._generation, cluster.workers.on_gpus)
+        reference = None if job.evaluates else self.config.reference
+        self.policy = self.load_policy(cluster, reference, batch_invariant=obstacle is None)
+        obstacle = obstacle or self.policy.report.invariance_obstacle
+        refuse_if_required(self._generation, obstacle)
         most_tokens = None if job.evaluates else self._most_tokens(job)
         self.sampler = Sampler(cluster.engines, self.policy, job.max_length, job.encoder.stop_ids, most_tokens)
         say(f"Stop tokens: {', '.join(repr(job.encoder.decode([token])) for token in job.encoder.stop_ids)}")
@@ -72,6 +79,23 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         self._has_explained = False
         self.refit(version=0)
         self._stop_if_mismatched()
+        obstacle = obstacle or self._probe()
+        refuse_if_required(self._generation, obstacle)
+        self.is_exact = obstacle is None
+        if obstacle:
+            say(f"Exact sampler: off, since {obstacle}")
+
+    def _probe(self) -> str | None:
+        """Compares the sampler's logprobs with the trainer's on a few tokens. Returns how they differ, if they do."""
+        gaps = probe_sampler(self.policy, self.sampler, self.sampling, self.job.max_length)
+        if self.sampler.colocated:
+            self.refit(version=0)  # which wakes the engines
+            self._stop_if_mismatched()
+        differing = int(gaps.count_nonzero())
+        if differing:
+            return f"{differing} of a probe's {len(gaps)} logprobs differ from the trainer's, by up to {gaps.max():.2g}"
+        say(f"Exact sampler: on; all {len(gaps)} logprobs of a probe are the trainer's, to the bit")
+        return None
 
     def _most_tokens(self, job: Job) -> int:
         """Returns the most tokens in a step's episodes, counting a prompt once if the engines share it."""
@@ -80,7 +104,7 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         if not self._environment:
             reply = min(reply, self._generation.max_new_tokens)
         copies = 1 if self._generation.vllm_cfg.enable_prefix_caching else self._count
-        return self.config.examples_per_step * (copies * prompt + self._count * (reply + CPU_CACHE_BLOCK_TOKENS))
+        return self.config.examples_per_step * (copies * prompt + self._count * (reply + CPU_PAGE_TOKENS))
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.sampler.sleep()
@@ -114,6 +138,12 @@ class OnPolicyAlgorithm(Algorithm[Config]):
 
     def check(self, step: int, result: StepResult) -> None:
         self._stop_if_mismatched()
+        finding = judge_exact_sampler({step: result.metrics})
+        if finding and finding.level == "error":
+            raise RunError(
+                f"the sampler is not exact: {finding.clause}. Some operator of this model depends on its batch, or the "
+                f"engines sampled from older weights. {KEY}=false trains regardless"
+            )
         timeouts = result.metrics["train/reward_timeouts"]
         if timeouts:
             key = f"{self.config.algorithm}.reward_timeout_seconds"
@@ -135,10 +165,16 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         except Exception as failure:  # a warning must not end the run, whatever stopped the measurement
             warn(f"{warning} Its cause could not be measured: {summarize(failure)}")
         else:
-            causes = explain(split, self.config.policy, self.sampler.backend, self.lag_remedy)
+            causes = explain(split, self.config.policy, self._other_model(), self.lag_remedy)
             warn(f"{warning} Measured again, a token's logprob in the sampler and in the trainer differs by:\n{causes}")
         self.refit(version=step)  # it wakes the engines, and empties their caches
         self._stop_if_mismatched()
+
+    def _other_model(self) -> str:
+        """Returns the setting under which the sampler computes the model in another way."""
+        if self.sampler.runs_decoder:
+            return f"{KEY}=false"
+        return "policy.generation.backend=" + ("transformers" if self.sampler.backend == "vllm" else "vllm")
 
     def _stop_if_mismatched(self) -> None:
         names = self.mismatched
@@ -148,6 +184,6 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         if len(names) > _LISTED_TENSORS:
             listed += ", ..."
         message = f"after a refit, the sampler's weights differ from the policy's in {len(names)} tensor(s): {listed}"
-        if self.sampler.backend == "vllm":
+        if self.sampler.backend == "vllm" and not self.sampler.runs_decoder:
             message += ". If vLLM alters these as it loads them, use policy.generation.backend=transformers"
         raise RunError(message)

@@ -15,7 +15,7 @@ from nemo_rl_lite.utils.user_code import describe_failure, find_function
 
 
 def _check_scalars(label: str, output: LossOutput) -> None:
-    for name, value in (("the loss", output.loss), *output.sums.items(), *output.maxima.items()):
+    for name, value in (("the loss", output.loss), *output.metrics.items()):
         if isinstance(value, Tensor) and value.dim() == 0:
             continue
         found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
@@ -38,10 +38,12 @@ def users_loss(
     _check_scalars(label, own)
     if batch.scores.logprobs.requires_grad and not own.loss.requires_grad:
         raise RunError(f"{label} gave a loss that does not depend on batch.scores")
-    taken = {*own.sums, *own.maxima} & {"loss", *standard.sums, *standard.maxima}
+    taken = own.metrics.keys() & {"loss", *standard.metrics}
     if taken:
         raise RunError(f"{label} gave the metric {min(taken)}, which the algorithm logs itself; name it otherwise")
-    return LossOutput(own.loss, standard.sums | own.sums, standard.maxima | own.maxima)
+    return LossOutput(
+        own.loss, standard.sums | own.sums, standard.maxima | own.maxima, standard.token_sums | own.token_sums
+    )
 
 
 def choose_loss(config: RunConfig, builtin: LossFunction) -> LossFunction:

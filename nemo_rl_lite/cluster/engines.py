@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from nemo_rl_lite.cluster.group import WorkerGroup
 from nemo_rl_lite.config.generation import GenerationConfig
+from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.generation.engine import Engine
-from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.generation.vllm.engine import VllmEngine
 

@@ -13,7 +13,7 @@ from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.utils.errors import InputError
-from nemo_rl_lite.utils.terminal import say
+from nemo_rl_lite.utils.terminal import say, warn
 from nemo_rl_lite.workers.refit import RefitWorker
 
 
@@ -40,6 +40,8 @@ def choose_engines(config: ClusterConfig, generation: GenerationConfig, overlapp
         raise InputError(f"policy.generation.backend=vllm, but {obstacle}")
     if backend != "vllm" and generation.vllm_cfg.tensor_parallel_size > 1:
         raise InputError("policy.generation.vllm_cfg.tensor_parallel_size is above 1, but the backend is transformers")
+    if backend != "vllm" and generation.vllm_kwargs:
+        warn("policy.generation.vllm_kwargs has no effect, since the backend is transformers")
     if is_local and (generation.cpu_replicas > 1 or not generation.colocated.enabled):
         raise InputError("cluster.launcher=local runs one colocated sampler; use cluster.launcher=ray for others")
     say(f"Sampler: {backend}, {reason}")

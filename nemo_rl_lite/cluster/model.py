@@ -4,7 +4,7 @@ import math
 import operator
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -63,16 +63,21 @@ class _PlannedBatch(NamedTuple):
         return are_the_same and without_gradient == self.without_gradient
 
 
-def _combine(shares: list[Shares]) -> Metrics:
-    sums: dict[str, list[float]] = defaultdict(list)
-    maxima: dict[str, list[float]] = defaultdict(list)
+def _joined(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    joined: dict[str, list[float]] = defaultdict(list)
     for share in shares:
-        for name, per_pack in share.sums.items():
-            sums[name] += per_pack
-        for name, per_pack in share.maxima.items():
-            maxima[name] += per_pack
-    metrics = {name: sum(values) for name, values in sums.items()}
-    return metrics | {name: float(np.max(values)) for name, values in maxima.items()}  # `max` can drop a NaN
+        for name, per_pack in share.items():
+            joined[name] += per_pack
+    return joined
+
+
+def _combine(shares: list[Shares], totals: Totals) -> Metrics:
+    metrics = {name: sum(values) for name, values in _joined(share.sums for share in shares).items()}
+    for name, values in _joined(share.token_sums for share in shares).items():
+        metrics[name] = sum(values) / totals.tokens
+    for name, values in _joined(share.maxima for share in shares).items():
+        metrics[name] = float(np.max(values))  # `max` can drop a NaN
+    return metrics
 
 
 def _by_continuation(groups: Sequence[Group], plan: Plan, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -204,7 +209,7 @@ class Model:
             by_group = _by_continuation(groups, plan, [values[key] for values in kept])
             pairs = zip(groups, by_group, strict=True)
             groups = [group.with_values(key, [piece.tolist() for piece in pieces]) for group, pieces in pairs]
-        return BatchResult(_combine(shares) | {"num_valid_samples": len(groups)}, groups)
+        return BatchResult(_combine(shares, request.totals) | {"num_valid_samples": len(groups)}, groups)
 
     def step(self, lr: float) -> Update:
         """Applies the gradient accumulated since the last step."""
@@ -265,7 +270,8 @@ class Model:
             say(note)
 
     def export(self, folder: Path) -> None:
-        self.workers.call(RefitWorker.export, self.name, folder)
+        for note in self.workers.call(RefitWorker.export, self.name, folder)[0]:
+            say(note)
 
     def unload(self) -> None:
         """Frees the model and its reference."""
@@ -282,6 +288,7 @@ def load_model(
     name: str = "policy",
     trainable: bool = True,
     terminator_ids: Sequence[int] = (),
+    batch_invariant: bool = False,
 ) -> Model:
     """Loads a model beside those that the workers hold. FP8 measures its first scales on `sample`.
 
@@ -294,7 +301,9 @@ def load_model(
     if tokenizer.name:
         tokenizer = tokenizer.model_copy(update={"name": absolute_name(tokenizer.name)})
     config = config.model_copy(update={"model_name": absolute_name(config.model_name), "tokenizer": tokenizer})
-    request = LoadRequest(name, config, seed, trainable, reference, terminator_ids=terminator_ids)
+    request = LoadRequest(
+        name, config, seed, trainable, reference, terminator_ids=terminator_ids, batch_invariant=batch_invariant
+    )
     report = workers.call(RefitWorker.load, request)[0]
     for note in report.notes:
         say(note)

@@ -14,22 +14,35 @@ from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.pretrained import absolute_name
 from nemo_rl_lite.ops.linear import emulates_bf16
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.utils.terminal import say
-from nemo_rl_lite.workers.refit import RefitWorker
+from nemo_rl_lite.utils.terminal import say, warn
+from nemo_rl_lite.workers.refit import RefitRequest, RefitWorker
 
 # The size of a token in the KV cache is an estimate, and vLLM refuses a cache that is too small for one sequence.
 _FEWEST_CACHED_SEQUENCES = 2
 _SMALLEST_CACHE_MIB = 256
 
 
-def _sampler_dtype(engines: Engines, compute: torch.dtype) -> tuple[torch.dtype, str]:
+def _sampler_dtype(engines: Engines, policy: Model) -> tuple[torch.dtype, str]:
     """Returns the engines' dtype, and the reason for it."""
+    compute = DTYPES[policy.config.precision].compute
     asked = engines.spec.generation.vllm_cfg.precision
     if asked:
         return getattr(torch, asked), "as asked"
-    if not engines.group.on_gpus and emulates_bf16(torch.device("cpu"), compute):
+    is_slow = not engines.group.on_gpus and emulates_bf16(torch.device("cpu"), compute)
+    if is_slow and not policy.report.decoder:
         return torch.float32, "since this CPU lacks bf16 instructions"
     return compute, "like the policy's compute"
+
+
+def _report_merging(reason: str, dtype: torch.dtype) -> None:
+    message = f"each refit merges the adapters into the weights, since {reason}"
+    if dtype == torch.float32:
+        say(f"LoRA: {message}")
+    else:
+        warn(
+            f"{message}. In bfloat16 that can lose most of a small update; "
+            "policy.generation.vllm_cfg.precision=float32 or policy.generation.backend=transformers keeps it"
+        )
 
 
 class Sampler:
@@ -47,29 +60,45 @@ class Sampler:
         self.generation = engines.spec.generation
         self.backend = engines.spec.backend
         self.overlapped = engines.spec.overlapped
+        self.replicas = engines.group.size
+        self.runs_decoder = policy.report.decoder is not None  # and not the engine's own model
         on_gpus = engines.group.on_gpus
         self.colocated = on_gpus and self.generation.colocated.enabled and not self.overlapped
-        self.dtype, reason = _sampler_dtype(engines, DTYPES[policy.config.precision].compute)
+        self.dtype, reason = _sampler_dtype(engines, policy)
         say(f"Sampler's dtype: {str(self.dtype).removeprefix('torch.')}, {reason}")
         if self.colocated:
             say("Colocated: the policy and its optimizer wait in host memory while the engines sample")
 
         self._offload_policy()
-        model = policy.config.model_name
-        tokenizer = absolute_name(policy.config.tokenizer.name or model)
-        config = EngineConfig(model, tokenizer, on_gpus, self.dtype, max_length, stop_ids, self.generation)
-        added_tokens = policy.config.tokenizer.add_tokens
-        if added_tokens:
-            config = replace(config, added_tokens=added_tokens, vocabulary=policy.report.vocabulary)
-        config = replace(config, revision=policy.config.revision, tokenizer_revision=policy.config.tokenizer_revision)
-        if self.backend == "vllm" and not on_gpus:
-            cache_mib = self._cpu_cache_mib(policy, max_length, most_tokens)
-            vllm_cfg = self.generation.vllm_cfg.model_copy(update={"cpu_kv_cache_mib": cache_mib})
-            config = replace(config, generation=self.generation.model_copy(update={"vllm_cfg": vllm_cfg}))
-        self._engines.call(Engine.load, config)
+        report = self._engines.call(Engine.load, self._engine_config(policy, max_length, stop_ids, most_tokens))[0]
         link = engines.new_link()
         self._open(link)
-        self._plan_refit(policy, link)
+        self._plan_refit(policy, link, report.merging_reason)
+
+    def _engine_config(
+        self, policy: Model, max_length: int, stop_ids: list[int], most_tokens: int | None
+    ) -> EngineConfig:
+        generation = self.generation
+        if self.backend == "vllm" and not self._engines.on_gpus:
+            cache_mib = self._cpu_cache_mib(policy, max_length, most_tokens)
+            vllm_cfg = generation.vllm_cfg.model_copy(update={"cpu_kv_cache_mib": cache_mib})
+            generation = generation.model_copy(update={"vllm_cfg": vllm_cfg})
+        config = policy.config
+        return EngineConfig(
+            model_name=config.model_name,
+            tokenizer_name=absolute_name(config.tokenizer.name or config.model_name),
+            on_gpu=self._engines.on_gpus,
+            dtype=self.dtype,
+            max_length=max_length,
+            stop_ids=stop_ids,
+            generation=generation,
+            added_tokens=config.tokenizer.add_tokens,
+            vocabulary=policy.report.vocabulary if config.tokenizer.add_tokens else None,
+            revision=config.revision,
+            tokenizer_revision=config.tokenizer_revision,
+            lora=config.dtensor_cfg.lora_cfg,
+            decoder=policy.report.decoder,
+        )
 
     def _cpu_cache_mib(self, policy: Model, max_length: int, most_tokens: int | None) -> int:
         """Returns the size of vLLM's KV cache, which on a CPU is all resident whether it is used or not."""
@@ -90,18 +119,27 @@ class Sampler:
         self._engines.scatter(Engine.open_link, ends)
         wait()
 
-    def _plan_refit(self, policy: Model, link: Link) -> None:
+    def _plan_refit(self, policy: Model, link: Link, merging_reason: str | None) -> None:
         # The engines get the weights as the policy's forward pass sees them, rounded to its compute dtype.
         compute = DTYPES[policy.config.precision].compute
-        self._wire_dtype = min(self.dtype, compute, key=lambda dtype: dtype.itemsize)
-        if policy.config.dtensor_cfg.lora_cfg.enabled:  # but a merged weight has more bits than its parts
-            self._wire_dtype = self.dtype
-        limit = int(self.generation.refit_bucket_mib * 2**20)
-        checkpoint_names = self.backend == "vllm"
-        sizes = self._workers.call(RefitWorker.plan_refit, policy.name, self._wire_dtype, limit, checkpoint_names)[0]
-        self._bucket_count = len(sizes)
-        excess = ", the size of the largest tensor" if max(sizes) > limit else ""
-        say(f"Refit: through {link.kind}, in {len(sizes)} bucket(s) of up to {max(sizes) / 2**20:.3g} MiB{excess}")
+        dtype = min(self.dtype, compute, key=lambda dtype: dtype.itemsize)
+        if merging_reason:
+            dtype = self.dtype  # a merged weight has more bits than its parts
+            _report_merging(merging_reason, dtype)
+        request = RefitRequest(
+            model=policy.name,
+            bucket_bytes=int(self.generation.refit_bucket_mib * 2**20),
+            dtype=None if self.runs_decoder else dtype,
+            checkpoint_names=self.backend == "vllm" and not self.runs_decoder,
+            merges_adapters=bool(merging_reason),
+        )
+        self._buckets = self._workers.call(RefitWorker.plan_refit, request)[0]
+        self._sent: dict[str, int] = {}  # each tensor's latest checksum
+        sizes = [bucket.nbytes for bucket in self._buckets if not bucket.is_frozen]
+        excess = ", the size of the largest tensor" if max(sizes) > request.bucket_bytes else ""
+        what = "only the adapters, which stay unmerged, " if len(sizes) < len(self._buckets) else ""
+        size = f"{len(sizes)} bucket(s) of up to {max(sizes) / 2**20:.3g} MiB{excess}"
+        say(f"Refit: {what}through {link.kind}, in {size}")
 
     def _offload_policy(self) -> None:
         if self.colocated:
@@ -117,21 +155,21 @@ class Sampler:
         """Sends the policy's weights. Returns the names of those that some engine does not hold as they were sent."""
         self._offload_policy()
         self._engines.call(Engine.begin_refit)
-        sent: dict[str, int] = {}
-        for index in range(self._bucket_count):
+        is_first = not self._sent
+        for index in [index for index, bucket in enumerate(self._buckets) if is_first or not bucket.is_frozen]:
             offers = [bucket for bucket in self._workers.call(RefitWorker.send_bucket, index) if bucket]
             handles = {device: handle for offer in offers for device, handle in offer.handles.items()}
-            sent |= offers[0].checksums
+            self._sent |= offers[0].checksums
             self._engines.call(Engine.load_bucket, replace(offers[0], handles=handles))
         self._workers.call(RefitWorker.release_bucket)
         if self.colocated:
             self._workers.call(RefitWorker.release_cached_memory)
-        mismatched = self._engines.call(Engine.finish_refit, version, sent, self._wire_dtype)
+        mismatched = self._engines.call(Engine.finish_refit, version, self._sent)
         return list(dict.fromkeys(name for names in mismatched for name in names))
 
     def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool = True) -> list[Completion]:
         """Samples a completion for each request. Neighbours share a replica, which computes their prompt once."""
-        replicas = self._engines.size
+        replicas = self.replicas
         bounds = [len(requests) * replica // replicas for replica in range(replicas + 1)]
         shares = [requests[start:stop] for start, stop in pairwise(bounds)]
         results = self._engines.scatter(Engine.generate, shares, sampling, use_cache)

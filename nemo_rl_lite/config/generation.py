@@ -1,12 +1,32 @@
 """The `policy.generation` section, for algorithms that sample. docs/generation.md explains it."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Name, Number, Positive, Section
 
 Share = Annotated[Positive, Field(le=1)]
+
+_FIXED = "none, as the trainer relies on its value"
+# The arguments of vLLM that `vllm_kwargs` may not set, and the key that does.
+_OWN_VLLM_ARGUMENTS = {
+    "model": "policy.model_name",
+    "revision": "policy.revision",
+    "tokenizer": "policy.tokenizer.name",
+    "tokenizer_revision": "policy.tokenizer.revision",
+    "max_model_len": "policy.max_total_sequence_length",
+    "dtype": "policy.generation.vllm_cfg.precision",
+    "tensor_parallel_size": "policy.generation.vllm_cfg.tensor_parallel_size",
+    "gpu_memory_utilization": "policy.generation.vllm_cfg.gpu_memory_utilization",
+    "enable_prefix_caching": "policy.generation.vllm_cfg.enable_prefix_caching",
+    "enforce_eager": "policy.generation.vllm_cfg.enforce_eager",
+    "enable_sleep_mode": "policy.generation.colocated.enabled",
+    "enable_lora": "policy.dtensor_cfg.lora_cfg.enabled",
+    "override_generation_config": "policy.generation.temperature, top_p or top_k",
+    **dict.fromkeys(["generation_config", "logprobs_mode", "weight_transfer_config", "worker_extension_cls"], _FIXED),
+    **dict.fromkeys(["pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"], _FIXED),
+}
 
 
 class GenerationResources(Section):
@@ -37,6 +57,8 @@ class VllmConfig(Section):
     """The share of a GPU that vLLM takes."""
     enable_prefix_caching: bool = True
     """Let vLLM compute a shared prompt once."""
+    enforce_eager: bool | None = None
+    """Run vLLM without compiling and CUDA graphs; null does so on CPUs and when exact."""
     cpu_kv_cache_mib: Count = 2048
     """The most that vLLM's KV cache takes on a CPU. It takes less if a step cannot fill that."""
 
@@ -44,6 +66,8 @@ class VllmConfig(Section):
 class GenerationConfig(Section):
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto`, `vllm` or `transformers`."""
+    exact: Literal["auto"] | bool = "auto"
+    """Give the trainer's logprobs to the bit. `auto` does on CPUs where it can; `true` insists. See docs/exact.md."""
     temperature: Annotated[Number, Field(ge=0.01)] = 1.0  # vLLM raises any lower one to this
     """At least 0.01."""
     top_p: Share = 1.0
@@ -62,3 +86,22 @@ class GenerationConfig(Section):
     """Weights sent at a time."""
     colocated: ColocationConfig = ColocationConfig()
     vllm_cfg: VllmConfig = VllmConfig()
+    vllm_kwargs: dict[str, Any] = {}
+    """Further arguments of `vllm.LLM`, such as `max_num_seqs`."""
+
+    @field_validator("exact", mode="plain")
+    @classmethod
+    def _is_one_of_three(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"auto": "auto", "true": True, "false": False}.get(value.lower())
+        if value != "auto" and not isinstance(value, bool):
+            raise ValueError("should be auto, true or false")
+        return value
+
+    @field_validator("vllm_kwargs")
+    @classmethod
+    def _leaves_our_arguments_alone(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name, key in _OWN_VLLM_ARGUMENTS.items():
+            if name in arguments:
+                raise ValueError(f"{name} is set by the run; the key that changes it is {key}")
+        return arguments

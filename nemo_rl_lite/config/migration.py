@@ -46,8 +46,8 @@ NEMO_RL = {
     r"policy\.generation\.vllm_cfg\.(pipeline|expert)_parallel_size": (
         "only policy.generation.vllm_cfg.tensor_parallel_size splits an engine"
     ),
-    r"policy\.generation\.(vllm_kwargs|vllm_cfg\.(enforce_eager|use_deep_gemm|num_\w+_layers_in_bf16))": (
-        "drop it: vLLM's other options are not passed on"
+    r"policy\.generation\.vllm_cfg\.(use_deep_gemm|num_\w+_layers_in_bf16)": (
+        "drop it, or give vLLM's own argument in policy.generation.vllm_kwargs"
     ),
     r"data\.dataset_name": "use data.train.dataset_name, with a hub id",
     r"data\.train_(data_path|split)": "use data.train.data_path and data.train.split",

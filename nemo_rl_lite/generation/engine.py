@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 
 from nemo_rl_lite.config.generation import GenerationConfig
+from nemo_rl_lite.config.schema import LoraConfig
 from nemo_rl_lite.generation.transport import Bucket, Link
+from nemo_rl_lite.model.decoder import DecoderSpec
 from nemo_rl_lite.ops.sampling import Sampling
-
-CPU_CACHE_BLOCK_TOKENS = 32  # vLLM's KV cache rounds each sequence up to whole blocks
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,17 @@ class EngineConfig:
     vocabulary: int | None = None  # if the policy was resized for them; the weights on disk then do not fit
     revision: str | None = None  # of a hub model
     tokenizer_revision: str | None = None
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    decoder: DecoderSpec | None = None  # to run the trainer's forward pass, and not the engine's own
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda:0" if self.on_gpu else "cpu")
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    merging_reason: str | None = None  # why it needs LoRA's adapters merged into the weights, if it does
 
 
 @dataclass(frozen=True)
@@ -52,14 +63,14 @@ class Completion:
 class Engine(Protocol):
     """Samples completions, and takes new weights in a refit: `begin_refit`, each `load_bucket`, `finish_refit`."""
 
-    def load(self, config: EngineConfig) -> None:
+    def load(self, config: EngineConfig) -> EngineReport:
         """Loads the model. Raises InputError if this engine cannot run it."""
 
     def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
         """Samples a completion for each request. Without `use_cache`, it reuses nothing from an earlier call."""
 
     def sleep(self) -> None:
-        """Frees the GPU's memory, including the weights, until the next refit."""
+        """Frees the GPU's memory until the next refit. Frozen weights wait in host memory, and others are dropped."""
 
     def open_link(self, link: Link) -> None:
         """Connects to the policy's workers, once, before the first refit."""
@@ -70,5 +81,5 @@ class Engine(Protocol):
     def load_bucket(self, bucket: Bucket) -> None:
         """Receives one bucket of weights and loads it into the model."""
 
-    def finish_refit(self, version: int, sent: dict[str, int], dtype: torch.dtype) -> list[str]:
-        """Ends a refit, and returns the names of the tensors whose checksums in `dtype` differ from `sent`."""
+    def finish_refit(self, version: int, sent: dict[str, int]) -> list[str]:
+        """Ends a refit, and returns the names of the tensors whose checksums differ from the latest ones `sent`."""

@@ -52,14 +52,15 @@ class ModelSpec:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
         vars(model).update(self.attributes)
         for name, buffer in self.buffers.items():
-            _assign(model, name, buffer)
+            assign(model, name, buffer)
         weights = {name: nn.Parameter(model.get_parameter(name)) for name in self.first_names.values()}
         for name, first_name in self.first_names.items():
-            _assign(model, name, weights[first_name])
+            assign(model, name, weights[first_name])
         return LogprobModel(model, self.transform, self.shares_prompts)
 
 
-def _assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Sets the weight or buffer of this dotted name."""
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
 
@@ -108,7 +109,7 @@ def allocate(lm: LogprobModel, device: torch.device, offloaded: bool) -> None:
     buffers = dict(lm.named_buffers(remove_duplicate=False))
     lm.to_empty(device="cpu" if offloaded else device)
     for name, buffer in buffers.items():
-        _assign(lm, name, buffer.to(device, copy=True))
+        assign(lm, name, buffer.to(device, copy=True))
 
 
 @torch.no_grad()

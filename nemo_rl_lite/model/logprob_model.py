@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from nemo_rl_lite.batch import Pack, to_device
 from nemo_rl_lite.model.heads import LOGPROBS, Head, Unembedding
 from nemo_rl_lite.model.transforms.attention import UNCHECKED, attending_within
+from nemo_rl_lite.ops.invariance import batch_invariant
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.parallel.context import PackShard
 from nemo_rl_lite.parallel.dims import ParallelDims
@@ -46,6 +47,7 @@ class LogprobModel(nn.Module):
         self.model = model
         self.transform = transform
         self.shares_prompts = shares_prompts
+        self.batch_invariant = False
         # The transforms set the rest.
         self.compute = torch.float32
         self.rounding = torch.float32  # of the weights; it differs from `compute` only inside `computing_in`
@@ -82,21 +84,27 @@ class LogprobModel(nn.Module):
     def _run(
         self, pack: Pack | PackShard, head: Head[Any], context_mesh: DeviceMesh | None, read: Tensor | None
     ) -> Any:
-        with self._casting_root_weights():
+        with batch_invariant(pack.input_ids.device) if self.batch_invariant else nullcontext():
+            hidden = self._hidden_states(pack, context_mesh, read)
+            # Unlike indexing, an embedding lookup adds up a repeated token's gradients in a fixed order.
+            predictors = to_device(pack.predictors, hidden.device)
+            scored = nn.functional.embedding(predictors, hidden.float()).to(self.compute)
+            return head(scored, pack.targets, self.unembedding())
+
+    def _hidden_states(self, pack: Pack | PackShard, context_mesh: DeviceMesh | None, read: Tensor | None) -> Tensor:
+        with self.casting_root_weights():
             if self.shares_prompts:
                 with attending_within(pack.segments, context_mesh, self.flash_obstacle, read):
-                    hidden = self.head_input(pack.input_ids, position_ids=pack.position_ids[None])
-            else:
-                sequences = pack.input_ids.split([segment.length for segment in pack.segments])
-                hidden = torch.cat([self.head_input(ids) for ids in sequences])
-        # Unlike indexing, an embedding lookup adds up a repeated token's gradients in a fixed order.
-        predictors = to_device(pack.predictors, hidden.device)
-        scored = nn.functional.embedding(predictors, hidden.float()).to(self.compute)
+                    return self.head_input(pack.input_ids, position_ids=pack.position_ids[None])
+            sequences = pack.input_ids.split([segment.length for segment in pack.segments])
+            return torch.cat([self.head_input(ids) for ids in sequences])
+
+    def unembedding(self) -> Unembedding:
         output_layer = self.model.get_output_embeddings()
         weight = output_layer.weight
         if self.rounding != self.compute:
             weight = weight.to(self.rounding)
-        return head(scored, pack.targets, Unembedding(weight, output_layer.bias, self.transform))
+        return Unembedding(weight, output_layer.bias, self.transform)
 
     def as_computed(self, weight: Tensor) -> Tensor:
         """Casts a weight to what the forward pass multiplies by."""
@@ -117,7 +125,7 @@ class LogprobModel(nn.Module):
             self.transform = transform
 
     @contextmanager
-    def _casting_root_weights(self) -> Iterator[None]:
+    def casting_root_weights(self) -> Iterator[None]:
         """Casts the fp32 weights outside the layers to the compute dtype.
 
         An embedding casts its output and not its table, so that its gradient is accumulated in fp32.

@@ -1,4 +1,4 @@
-"""Matmuls that sum in fp32, and a linear layer for CPUs that is built on them.
+"""Matmuls that sum in fp32, and a linear layer that is built on them.
 
 Without bf16 instructions, torch's bf16 matmuls are many times slower than fp32. Widening the operands gives the same
 products, so that is what both our kernel and the fallback do there.
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends import cpu, heap, kernel_name
+from nemo_rl_lite.ops.backends import cpu, cuda, heap, kernel_name
+from nemo_rl_lite.ops.invariance import float32_matmul, is_batch_invariant
 from nemo_rl_lite.utils.compat.torch_ops import cpu_has_amx, cpu_has_bf16_instructions, tensor_version, untracked_view
 
 
@@ -21,8 +22,10 @@ def emulates_bf16(device: torch.device, dtype: torch.dtype) -> bool:
     return not cpu_has_bf16_instructions()
 
 
-def uses_our_matmul(device: torch.device, dtype: torch.dtype, compiled: bool = False) -> bool:
-    """Returns whether linear layers take `wide_linear`. Otherwise torch's own matmul is the faster."""
+def uses_our_matmul(device: torch.device, dtype: torch.dtype, compiled: bool = False, invariant: bool = False) -> bool:
+    """Returns whether linear layers take `wide_linear`: where it is faster than torch's, or alone is `invariant`."""
+    if invariant and (device.type == "cpu" or dtype == torch.float32):
+        return True
     if emulates_bf16(device, dtype):
         return True
     if device.type != "cpu" or compiled or (dtype == torch.bfloat16 and cpu_has_amx()):
@@ -30,14 +33,15 @@ def uses_our_matmul(device: torch.device, dtype: torch.dtype, compiled: bool = F
     return cpu.supports(torch.ones(1, dtype=dtype))
 
 
-def describe_cpu_bf16(compiled: bool) -> str:
+def describe_cpu_bf16(compiled: bool, invariant: bool) -> str:
     """Says how this CPU multiplies bf16, for the start-up message."""
     device = torch.device("cpu")
     if emulates_bf16(device, torch.bfloat16):
         return "this CPU lacks bf16 instructions, so bf16 operands are multiplied in fp32"
     ours = "multiply bf16 with AVX-512 BF16" if cpu.has_bf16_dot() else "widen bf16 to fp32"
-    if uses_our_matmul(device, torch.bfloat16, compiled):
-        return f"linears, attention and the head {ours}"
+    if uses_our_matmul(device, torch.bfloat16, compiled, invariant):
+        unused = "; policy.generation.exact=false would let the linears use this CPU's AMX" if cpu_has_amx() else ""
+        return f"linears, attention and the head {ours}{unused}"
     reason = ", which can use this CPU's AMX" if cpu_has_amx() else ""
     return f"linears take PyTorch's bf16 matmul{reason}; attention and the head {ours}"
 
@@ -51,6 +55,8 @@ def matmul(a: Tensor, b: Tensor, add_to: Tensor | None = None) -> Tensor:
         if add_to is None:
             return torch.mm(a, b, out_dtype=torch.float32)
         return torch.addmm(add_to, a, b, out_dtype=torch.float32, out=add_to)
+    if add_to is None and cuda.supports(a, b) and is_batch_invariant():
+        return float32_matmul(a, b)
     if not _kernel_takes(a, b):
         return a.float() @ b.float() if add_to is None else add_to.addmm_(a.float(), b.float())
     result = heap.empty(len(a), b.shape[1]) if add_to is None else add_to

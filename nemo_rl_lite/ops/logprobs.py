@@ -76,7 +76,7 @@ def _cutoffs(logits: Tensor, sampling: Sampling) -> Tensor:
     return torch.cat([sampling.cutoffs(logits[chunk]) for chunk in chunks])
 
 
-def _apply_temperature(logits: Tensor, sampling: Sampling) -> Tensor:
+def apply_temperature(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits if sampling.temperature == 1 else logits / sampling.temperature
 
 
@@ -87,7 +87,7 @@ def _filter(logits: Tensor, cutoffs: Tensor, targets: Tensor) -> Tensor:
     return logits.masked_fill(dropped, -torch.inf)
 
 
-def _target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
+def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     """Computes the log-softmax at the targets, and may overwrite the logits.
 
     logits: (tokens, vocabulary). targets: (tokens, 1). Returns (tokens,).
@@ -153,15 +153,15 @@ class _HeadFunction(torch.autograd.Function):
 
         for chunk in head_chunks(hidden, weight):
             logits = head_logits(hidden[chunk], weight, bias, transform)
-            logits = _apply_temperature(logits, sampling)
+            logits = apply_temperature(logits, sampling)
             chunk_targets = targets[chunk, None]
             if sampling.filters:
                 cutoffs[chunk, None] = _cutoffs(logits, sampling)
                 missed[chunk] = logits.gather(1, chunk_targets)[:, 0] < cutoffs[chunk]
                 filtered_logits = _filter(logits, cutoffs[chunk, None], chunk_targets)
-                filtered[chunk] = _target_logprobs(filtered_logits, chunk_targets)
+                filtered[chunk] = target_logprobs(filtered_logits, chunk_targets)
                 del filtered_logits
-            logprobs[chunk] = _target_logprobs(logits, chunk_targets)
+            logprobs[chunk] = target_logprobs(logits, chunk_targets)
             del logits  # or two chunks would be in memory at once
 
         ctx.transform = transform
@@ -192,7 +192,7 @@ class _HeadFunction(torch.autograd.Function):
             logits = head_logits(hidden[chunk], weight, bias, transform)
             chunk_targets = targets[chunk, None]
             softcap_derivative = _softcap_derivative(logits, transform.softcap)
-            logits = _apply_temperature(logits, sampling)
+            logits = apply_temperature(logits, sampling)
             # Filtered first, since `_logit_gradient` may overwrite the logits.
             filtered_logits = _filter(logits, ctx.cutoffs[chunk, None], chunk_targets) if sampling.filters else None
             d_logits = _logit_gradient(logits, chunk_targets, ctx.logprobs[chunk], d_logprobs[chunk] * scale, d_dtype)

@@ -1,9 +1,10 @@
-"""The distribution that tokens are sampled from. The trainer and the transformers sampler share this definition."""
+"""The distribution that tokens are sampled from. The trainer and our samplers share this definition."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+_FIXED_POINT_ONE = 2.0**40  # int64 holds the sum of 8 million of these
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,13 @@ class Sampling:
         top_logits = logits.topk(k).values
         if self.top_p == 1:
             return top_logits[:, -1:]
-        probabilities = top_logits.softmax(1).double()
-        # A logit is kept if the larger ones hold less than top_p. Left unnamed, that large sum is freed at once.
-        is_kept = probabilities.cumsum(1) - probabilities < self.top_p
-        kept_count = is_kept.sum(1, keepdim=True)
+        # In fixed point, whose sums have the same bits in any order: a GPU's order depends on the batch.
+        weights = (top_logits - top_logits[:, :1]).exp_().mul_(_FIXED_POINT_ONE).long()
+        sums = weights.cumsum(1)
+        limits = (sums[:, -1:].double() * self.top_p).ceil().long()
+        is_kept = sums.sub_(weights) < limits  # a logit is kept if the larger ones hold less than top_p
+        kept_count = is_kept.sum(1, keepdim=True).clamp_(min=1)  # NaN keeps none
         return top_logits.gather(1, kept_count - 1)
 
 
 PLAIN = Sampling()
-
-
-def draw_tokens(logprobs: Tensor, uniforms: list[float]) -> Tensor:
-    """Samples by inverse CDF, from one uniform number for each sequence.
-
-    logprobs: (sequences, vocabulary). Returns (sequences, 1).
-    """
-    cdf = logprobs.exp().cumsum(1, dtype=torch.float64)
-    thresholds = cdf.new_tensor(uniforms)[:, None] * cdf[:, -1:]  # rounding leaves the total not quite 1
-    tokens = torch.searchsorted(cdf, thresholds, right=True)
-    return tokens.clamp_(max=logprobs.shape[1] - 1)  # only NaN gets that far, and its logprob shows it

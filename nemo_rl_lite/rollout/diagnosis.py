@@ -98,7 +98,7 @@ class _Cause(NamedTuple):
     remedy: str
 
 
-def explain(split: Split, policy: PolicyConfig, backend: str, lag_remedy: str | None = None) -> str:
+def explain(split: Split, policy: PolicyConfig, other_model: str, lag_remedy: str | None = None) -> str:
     """Lists the causes, with a remedy for the largest. `lag_remedy` is for a run that samples from older weights."""
     stale_remedy = lag_remedy or "policy.generation.vllm_cfg.enable_prefix_caching=false"
     wider = []
@@ -109,13 +109,12 @@ def explain(split: Split, policy: PolicyConfig, backend: str, lag_remedy: str | 
     rounding = (
         f"rounding moves the sampler by {split.sampler_rounding:.2g} and the trainer by {split.trainer_rounding:.2g}"
     )
-    other_backend = "policy.generation.backend=" + ("transformers" if backend == "vllm" else "vllm")
     causes = [
         _Cause(
             "weights", split.weights, "it sampled from older weights, or from a cache that they filled", stale_remedy
         ),
         _Cause("dtype", split.dtype, rounding, " and ".join(wider)),
-        _Cause("remainder", split.remainder, "the two compute the model differently", other_backend),
+        _Cause("remainder", split.remainder, "the two compute the model differently", other_model),
     ]
     main = max(causes, key=lambda cause: cause.size)
     lines = [f"  {cause.name}: {cause.size:.2g} ({cause.meaning})" for cause in causes]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.generation.transformers_engine import CACHE_TOKENS
+from nemo_rl_lite.generation.builtin.engine import CACHE_TOKENS
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.footprint import Footprint
 from nemo_rl_lite.model.sizes import ModelSizes
@@ -65,7 +65,8 @@ def checkpoint_bytes(config: RunConfig, model: ModelSizes) -> int:
 
 
 def export_bytes(config: RunConfig, model: ModelSizes) -> int:
-    return DTYPES[config.policy.precision].layers.itemsize * model.weights
+    may_need_fp32 = config.policy.dtensor_cfg.lora_cfg.enabled  # to keep a small update
+    return (4 if may_need_fp32 else DTYPES[config.policy.precision].layers.itemsize) * model.weights
 
 
 def disk_parts(config: RunConfig, model: ModelSizes, steps: int | None) -> Parts:
@@ -125,6 +126,8 @@ def make_plan(config: RunConfig, model: ModelSizes, hardware: Hardware, steps: i
     throughout: Parts = {"processes": (1 + hardware.per_node + engine.on_first_node) * _PROCESS_BYTES}
     if hardware.gpu_bytes:
         throughout["offloaded"] = _PINNED_EXCESS * in_host_memory
+        if engine.is_colocated and policy.dtensor_cfg.lora_cfg.enabled:  # a refit does not bring frozen weights back
+            throughout["engines"] = _PINNED_EXCESS * engine.on_first_node * engine.parts["weights"]
     else:
         throughout["workers"] = hardware.per_node * sum(training.values()) + in_host_memory
         throughout["engines"] = engine.on_first_node * sum(engine.parts.values())

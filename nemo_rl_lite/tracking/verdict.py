@@ -9,6 +9,8 @@ History = dict[int, dict[str, float]]  # each step's metrics
 Level = Literal["ok", "warning", "error"]
 
 LOGPROB_ERROR = "train/token_mult_prob_error"
+MISMATCHED_TOKENS = "train/sampler_mismatched_tokens"
+MUST_BE_EXACT = "train/sampler_must_be_exact"
 
 
 class Finding(NamedTuple):
@@ -47,6 +49,22 @@ def has_high_logprob_error(config: RunConfig, metrics: dict[str, float]) -> bool
     return LOGPROB_ERROR in metrics and not metrics[LOGPROB_ERROR] <= config.logprob_error_limit
 
 
+def judge_exact_sampler(history: History) -> Finding | None:
+    """Judges the steps at which the sampler had to give the trainer's bits. Returns None if there were none."""
+    counts = _series(history, MISMATCHED_TOKENS)
+    checked = {step: count for step, count in counts.items() if history[step].get(MUST_BE_EXACT)}
+    if not checked:
+        return None
+    wrong = [step for step, count in checked.items() if count]
+    if wrong:
+        text = f"The logprobs of {sum(checked.values()):.0f} token(s) differ from the trainer's {_steps(wrong)}."
+        return Finding("error", "The sampler is not exact", text)
+    where = "every step" if len(checked) == len(counts) else f"{len(checked)} of {len(counts)} steps"
+    return Finding(
+        "ok", "The sampler is exact", f"At {where}, each sampled token had the trainer's logprob to the bit."
+    )
+
+
 def _judge_sampler(config: RunConfig, history: History) -> Finding | None:
     errors = _series(history, LOGPROB_ERROR)
     if not errors:
@@ -82,6 +100,7 @@ def _judge_gradients(history: History) -> Finding | None:
 def findings(config: RunConfig, history: History) -> list[Finding]:
     judged = [
         judge_reference(config, history.get(1, {})),
+        judge_exact_sampler(history),
         _judge_sampler(config, history),
         _judge_refits(history),
         _judge_gradients(history),

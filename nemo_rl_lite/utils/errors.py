@@ -42,3 +42,10 @@ def summarize(error: BaseException) -> str:
     """Returns the first line of another library's error, to quote in one of ours."""
     lines = redacted(str(error)).strip().splitlines()  # first, since a secret may span lines or end in a dot
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def describe_root_cause(error: BaseException) -> str:
+    """Returns the kind and the first line of the error that another was raised from, or else of that one."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {summarize(error)}"

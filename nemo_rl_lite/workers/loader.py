@@ -9,9 +9,12 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl_lite.config.schema import PolicyConfig, Reference
+from nemo_rl_lite.model.decoder import DecoderSpec
 from nemo_rl_lite.model.dtypes import DTYPES, Dtypes
 from nemo_rl_lite.model.flops import FlopCounter
 from nemo_rl_lite.model.footprint import Footprint
+from nemo_rl_lite.model.heads import LOGPROBS
+from nemo_rl_lite.model.invariance import has_experts, known_obstacle, trace
 from nemo_rl_lite.model.loading import allocate, check_model_parallel, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.observed_dtypes import Observed, describe, observe_dtypes
@@ -37,6 +40,7 @@ class LoadRequest:
     reference: Reference = None  # where a frozen copy of the first weights is kept, if anywhere
     reference_name: str = "reference"
     terminator_ids: Sequence[int] = ()  # that it is meant to learn
+    batch_invariant: bool = False  # if it can be, for an exact sampler
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class LoadReport:
     vocabulary: int
     cached_values: int  # that a sampler's KV cache holds for a token
     unlearnable_ids: list[int]  # terminators whose untrained head rows LoRA cannot change; only rank 0 knows
+    decoder: DecoderSpec | None  # if it was asked to be batch-invariant, and is
+    invariance_obstacle: str | None  # if it was asked to be, and is not
 
 
 class Loader:
@@ -62,6 +68,7 @@ class Loader:
         self._dtypes = DTYPES[request.config.precision]
         self._footprint: Footprint | None = None
         self._flash_obstacle: str | None = None
+        self._invariance_obstacle: str | None = None
 
     def load(self) -> tuple[dict[str, LoadedModel], LoadReport]:
         request = self._request
@@ -71,6 +78,9 @@ class Loader:
             sizes = measure_model(config, self._spec.config)
             self._footprint = Footprint(sizes, config, request.reference, dist.get_world_size(), free_gpu_bytes())
             self._flash_obstacle = check_flash(self._spec.config, self._dims.device, self._dtypes.compute)
+
+        if request.batch_invariant:
+            self._invariance_obstacle = known_obstacle(self._spec, self._dims.device)
 
         build = self._build(request.trainable, config.dtensor_cfg.cpu_offload)
         lm = build.lm
@@ -89,12 +99,24 @@ class Loader:
         if request.trainable:
             observed = self._observe_dtypes(model)
             notes += self._describe(model, build, observed)
-        gpu_bytes = self._footprint.gpu_bytes if self._footprint else None
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        vocabulary = self._spec.config.get_text_config().vocab_size
-        cached = cached_values(self._spec.config, lm)
-        report = LoadReport(lm.shares_prompts, observed, gpu_bytes, host_bytes, notes, vocabulary, cached, unlearnable)
+        decoder = self._decoder_spec(model) if lm.batch_invariant else None
+        report = LoadReport(
+            shares_prompts=lm.shares_prompts,
+            dtypes=observed,
+            gpu_bytes=self._footprint.gpu_bytes if self._footprint else None,
+            host_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            notes=notes,
+            vocabulary=self._spec.config.get_text_config().vocab_size,
+            cached_values=cached_values(self._spec.config, lm),
+            unlearnable_ids=unlearnable,
+            decoder=decoder,
+            invariance_obstacle=self._invariance_obstacle,
+        )
         return models, report
+
+    def _decoder_spec(self, model: LoadedModel) -> DecoderSpec | None:
+        layers, self._invariance_obstacle = trace(lambda pack: model.forward([pack], LOGPROBS), self._dims.device)
+        return None if self._invariance_obstacle else DecoderSpec(self._spec, self._config, layers)
 
     def _unlearnable(self, lm: LogprobModel, weights: dict[str, torch.Tensor]) -> list[int]:
         head = lm.model.get_output_embeddings().weight
@@ -108,9 +130,18 @@ class Loader:
         # Layers are cast to the compute dtype before use, so frozen ones need no more bits.
         dtypes = self._dtypes if trainable else Dtypes(compute, compute)
         lm = self._spec.empty_model()
-        spec = self._spec
-        seed = self._request.seed
-        build = Build(lm, spec.attention, self._config, dtypes, self._dims, offloaded, seed, spec.skipping_obstacle)
+        lm.batch_invariant = self._request.batch_invariant and not self._invariance_obstacle
+        build = Build(
+            lm=lm,
+            attention=self._spec.attention,
+            config=self._config,
+            dtypes=dtypes,
+            device=self._dims.device,
+            seed=self._request.seed,
+            dims=self._dims,
+            offloaded=offloaded,
+            skipping_obstacle=self._spec.skipping_obstacle,
+        )
         for transform in TRANSFORMS:
             transform(build)
         allocate(lm, self._dims.device, offloaded)
@@ -132,7 +163,7 @@ class Loader:
     def _grad_mode_branch(self, lm: LogprobModel) -> str | None:
         if self._config.compile:
             return "torch.compile"
-        if any("expert" in name or "moe" in name for name, _ in lm.named_parameters()):
+        if has_experts([name for name, _ in lm.named_parameters()]):
             return "experts"
         return "CUDA" if self._on_gpu else None
 
@@ -161,7 +192,7 @@ class Loader:
         notes.append(f"Last layer: runs at {where}")
         notes.append(f"Precision {self._config.precision}, as observed:\n{describe(observed)}")
         if not self._on_gpu and self._dtypes.compute == torch.bfloat16:
-            notes.append(f"  {describe_cpu_bf16(self._config.compile)}")
+            notes.append(f"  {describe_cpu_bf16(self._config.compile, model.lm.batch_invariant)}")
         return notes
 
 

@@ -49,6 +49,7 @@ class Shares:
 
     sums: dict[str, list[float]]
     maxima: dict[str, list[float]]
+    token_sums: dict[str, list[float]]
     kept: list[dict[str, Tensor]]  # empty without `keep_as`
 
 
@@ -58,12 +59,15 @@ class _Tally:
     def __init__(self) -> None:
         self.sums: dict[str, list[Tensor]] = defaultdict(list)
         self.maxima: dict[str, list[Tensor]] = defaultdict(list)
+        self.token_sums: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, output: LossOutput) -> None:
         for name, value in {"loss": output.loss, **output.sums}.items():
             self.sums[name].append(value.detach())
         for name, value in output.maxima.items():
             self.maxima[name].append(value.detach())
+        for name, value in output.token_sums.items():
+            self.token_sums[name].append(value.detach())
 
 
 def _as_floats(metrics: dict[str, list[Tensor]]) -> dict[str, list[float]]:
@@ -172,7 +176,7 @@ class TrainerWorker:
             for pack, own in zip(packs, logprobs, strict=True):
                 inputs = {key: pack.values[key] for key in request.inputs}
                 kept.append(_on_host({**inputs, request.keep_as: own}))
-        return Shares(_as_floats(tally.sums), _as_floats(tally.maxima), kept)
+        return Shares(_as_floats(tally.sums), _as_floats(tally.maxima), _as_floats(tally.token_sums), kept)
 
     def _forward_backward(
         self, model: LoadedModel, pack: Pack, head: LogprobHead, request: BatchRequest, tally: _Tally
@@ -223,10 +227,11 @@ class TrainerWorker:
         restore(model.lm.model, model.optimizer, reader)
         return [model.fp8.restore(reader)] if model.fp8 else []
 
-    def export(self, name: str, folder: Path) -> None:
+    def export(self, name: str, folder: Path) -> list[str]:
+        """Saves a model in transformers' format, and returns what to tell the user."""
         model = self.models[name]
         dtype = DTYPES[model.config.precision].layers
         try:
-            export_model(model.lm.model, model.adapters, dtype, folder, writes=self.rank == 0)
+            return export_model(model.lm.model, model.adapters, dtype, folder, writes=self.rank == 0)
         except (OSError, SafetensorError) as error:
             raise RunError(f"the model cannot be written in {folder.parent}: {summarize(error)}") from None

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from nemo_rl_lite.algorithms.grpo.algorithm import GRPO
+from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.generation.engine import Completion
-from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.rollout.episodes import as_group

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 import nemo_rl_lite as rl
+from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.generation.engine import Completion
-from nemo_rl_lite.generation.transformers_engine import TransformersEngine
 from nemo_rl_lite.model.vocabulary import untrained_rows
 from nemo_rl_lite.ops.sampling import PLAIN
 from tests.support.data import assistant, user

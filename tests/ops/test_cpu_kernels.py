@@ -14,8 +14,10 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.config.schema import AdamWConfig
 from nemo_rl_lite.ops import attention
+from nemo_rl_lite.ops.activation import GELU_TANH, SILU, activate
 from nemo_rl_lite.ops.adamw import adamw_step, join, split, sum_of_squares
 from nemo_rl_lite.ops.attention.contexts import Contexts
+from nemo_rl_lite.ops.attention.paged import AttentionLayer
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.elementwise import rope, swiglu
 from nemo_rl_lite.ops.linear import matmul, recompute_in_backward, wide_linear
@@ -25,6 +27,7 @@ from nemo_rl_lite.ops.rms_norm import pytorch as rms_norm_torch
 from nemo_rl_lite.utils.compat.torch_ops import cpu_has_amx, cpu_has_bf16_instructions
 from tests.support.norms import EPS, SHAPES, STYLES, assert_same_bits, norm_inputs
 from tests.support.operators import ATTENTION_SCALE, assert_near, both_ways, noise, plain_attention
+from tests.support.paging import attend_in_pieces
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 CPU = torch.device("cpu")
@@ -187,6 +190,39 @@ def test_attentions_bits_depend_on_neither_threads_nor_where_a_sequence_is_cut(w
         assert_same_bits(run(Segment(300, None)), whole)
     assert torch.equal(run(Segment(41, None), Segment(130, 0), Segment(129, 1))[0], whole[0])
     assert not torch.equal(run(Segment(41, None), Segment(130, 0), Segment(129, 0))[0], whole[0])
+
+
+@seeded
+@given(
+    st.sampled_from([(1, 1), (6, 2), (7, 1), (72, 1)]),
+    st.sampled_from([3, 8, 64, 80]),
+    st.sampled_from([None, 1, 7, 40]),
+    st.sampled_from([None, 2.0]),
+    st.sampled_from([5, 32, 128]),
+    DTYPES,
+)
+def test_paged_attention_has_the_bits_of_attention_over_a_pack(heads, width, window, softcap, page_size, dtype):
+    sequences = [noise_in(dtype, *((n, count, width) for count in (*heads, heads[1]))) for n in (1, 33, 140)]
+    layer = AttentionLayer(heads[1], width, window, "our CPU kernel")
+    with threads(3):
+        paged = attend_in_pieces(sequences, layer, page_size, 0.3, softcap)
+    packed = [
+        attention.on_cpu(*qkv, Contexts([Segment(len(qkv[0]), None)], CPU, window), 0.3, softcap) for qkv in sequences
+    ]
+    assert_same_bits(paged, packed)
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("ours", "stock"), [(SILU, F.silu), (GELU_TANH, functools.partial(F.gelu, approximate="tanh"))]
+)
+def test_an_activation_is_near_fp64_and_the_same_wherever_an_element_lies(ours, stock, dtype):
+    (x,) = noise_in(dtype, (2111, 11))
+    x = x * torch.logspace(-2, 3, 11).to(dtype)
+    with threads(3):
+        results = both_ways(functools.partial(activate, activation=ours), [x], dtype)
+    assert_near(results, both_ways(stock, [x], torch.float64), 2e-6 if dtype == torch.float32 else 2**-7)
+    assert torch.equal(torch.cat([activate(row, ours) for row in x.split(1)]), results[0])
 
 
 @both_dtypes

@@ -122,6 +122,7 @@ To bit_cast(From from) {
 }  // namespace shim
 
 inline void __syncthreads() { shim::wait(shim::AT_BARRIER); }
+inline void __syncwarp() { shim::wait(shim::AT_SHUFFLE); }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int mask) {

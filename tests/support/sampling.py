@@ -25,5 +25,25 @@ def in_engines(grpo, function):
     return grpo.sampler._engines.apply(function)
 
 
-def vllm_transfer(engine):
-    return engine.llm.collective_rpc(lambda worker: worker.weight_transfer_engine)[0]
+def transport_of(engine):
+    if hasattr(engine.weights, "transport"):
+        return engine.weights.transport
+    return engine.llm.collective_rpc(lambda worker: worker.weight_transfer_engine)[0].transport
+
+
+def watch_scheduler(engine):
+    """Counts in `engine.seen` what vLLM's scheduler does from now on."""
+    scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
+    schedule = scheduler.schedule
+    engine.seen = Counter()
+
+    def watched(*arguments, **options):
+        step = schedule(*arguments, **options)
+        engine.seen["preemptions"] += len(step.preempted_req_ids)
+        for request in step.scheduled_new_reqs:
+            end = request.num_computed_tokens + step.num_scheduled_tokens[request.req_id]
+            engine.seen["cache hits"] += request.num_computed_tokens > 0
+            engine.seen["chunked prefills"] += end < len(request.prompt_token_ids)
+        return step
+
+    scheduler.schedule = watched

@@ -68,6 +68,9 @@ _DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_
 _OTHERS["qwen3.5"] = ("qwen3_5_text", _DELTA | {"layer_types": ["linear_attention", "full_attention"]})
 _OTHERS["untied llama"] = ("llama", {"tie_word_embeddings": False})
 _OTHERS["biased llama"] = ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 50})
+_OTHERS["phi3"] = ("phi3", {})  # its SiLU is not part of a SwiGLU that we fuse
+_OTHERS["wordy llama"] = ("llama", {"vocab_size": 20_000})
+_OTHERS["gelu llama"] = ("llama", {"hidden_act": "gelu"})
 _OTHERS |= {
     f"wide {name}": (FAMILIES[name][0], FAMILIES[name][1] | _WIDE) for name in ("llama", "qwen2", "gpt2", "mixtral")
 }

@@ -21,3 +21,7 @@ def only_even_rows(prompt, completion, row):
 
 def echo(messages, row):
     return f"<|im_end|>{len(messages)}"
+
+
+def ask_again(messages, row):
+    return f"Maybe {len(messages[-1]['content'])}"

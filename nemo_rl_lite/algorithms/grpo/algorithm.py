@@ -115,6 +115,7 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
 
     def _result(self, rollout: Rollout, trained: Trained, refit_seconds: float) -> StepResult:
         train = trained.metrics | rollout.metrics | {"refit_mismatched_tensors": len(self.mismatched)}
+        train["sampler_must_be_exact"] = int(self.is_exact and not self.config.overlaps_sampling)
         timing = {"refit": refit_seconds, "generation": rollout.seconds}
         metrics = in_section("train", train) | in_section("timing/train", timing)
         return StepResult(metrics, count_tokens(rollout.groups), trained.updates)

@@ -70,7 +70,7 @@ def grpo_loss(config: LossConfig, batch: LossInput) -> LossOutput:
     means = {"kl_penalty": kl.double(), "clip_fraction": is_clipped.double(), **_gaps(sampled, old)}
     return LossOutput(
         loss=loss,
-        sums={name: values.sum() / totals.tokens for name, values in means.items()}
-        | {"filtered_token_misses": batch.scores.missed.sum()},
+        sums={"filtered_token_misses": batch.scores.missed.sum(), "sampler_mismatched_tokens": (sampled != old).sum()},
         maxima={"refit_logprob_max_abs_error": (sampled - old).abs().max()},
+        token_sums={name: values.sum() for name, values in means.items()},
     )

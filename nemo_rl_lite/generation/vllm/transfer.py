@@ -4,14 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
-from nemo_rl_lite.generation.vllm.checksums import ParameterChecksums, Sources, checksum_parameters
-from nemo_rl_lite.generation.vllm.cpu import speed_up
-from nemo_rl_lite.generation.vllm.engine import TRANSFER_BACKEND
+from nemo_rl_lite.generation.vllm.checksums import Sources
+from nemo_rl_lite.generation.vllm.options import TRANSFER_BACKEND
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
 
 
@@ -68,20 +66,6 @@ class BucketTransfer(WeightTransferEngine):
 
     def shutdown(self) -> None:
         """Does nothing, since the link ends with the process."""
-
-
-class WorkerExtension:
-    """Adds methods to vLLM's workers, which mix this class in. Importing it there also registers the transfer."""
-
-    def parameter_checksums(self, dtype: torch.dtype) -> dict[str, ParameterChecksums]:
-        """Checksums the weights that this worker holds."""
-        transfer: BucketTransfer = vllm_compat.transfer_engine_of(self)
-        tp_size = transfer.parallel_config.tensor_parallel_size
-        return checksum_parameters(transfer.model, transfer.sources, tp_size, dtype)
-
-    def speed_up_on_cpu(self) -> None:
-        """Calls `speed_up` on this worker."""
-        speed_up(self)
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, BucketTransfer)

@@ -21,9 +21,11 @@ from transformers.masking_utils import causal_mask_function
 
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.ops import attention
-from nemo_rl_lite.ops.attention import flash
+from nemo_rl_lite.ops.attention import flash, invariant
 from nemo_rl_lite.ops.attention.contexts import Contexts
+from nemo_rl_lite.ops.attention.paged import AttentionLayer
 from nemo_rl_lite.ops.backends import cpu
+from nemo_rl_lite.ops.invariance import is_batch_invariant
 from nemo_rl_lite.parallel.collectives import all_to_all
 from nemo_rl_lite.utils.compat.transformers import is_sliding_window_mask
 
@@ -40,6 +42,17 @@ class _Running(NamedTuple):
 
 
 _pack: ContextVar[_Running] = ContextVar("pack")
+_recorded: ContextVar[list[AttentionLayer]] = ContextVar("recorded")
+
+
+@contextmanager
+def recording_attention() -> Iterator[list[AttentionLayer]]:
+    """Yields a list, to which each call of attention adds its description."""
+    previous = _recorded.set([])
+    try:
+        yield _recorded.get()
+    finally:
+        _recorded.reset(previous)
 
 
 @contextmanager
@@ -74,6 +87,7 @@ class PackMask:
         if use_vmap:
             raise NotImplementedError("its attention mask has a custom rule")
         segments, self.context_mesh, self.flash_obstacle, self.read_tokens = _pack.get()
+        self.batch_invariant = is_batch_invariant()
         if mask_function is causal_mask_function:
             self.contexts = Contexts(segments, device)
         elif local_size and is_sliding_window_mask(mask_function, local_size):
@@ -106,17 +120,22 @@ def _obstacle(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> st
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, obstacle: str | None, scale: float, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: PackMask, contexts: Contexts, scale: float, softcap: float | None
 ) -> tuple[Tensor, str]:
     """Runs the fastest kernel that supports the layer. Returns its output and its description."""
-    if q.is_cpu and (obstacle or not q.dtype == k.dtype == v.dtype):  # torch's bf16 matmuls can be very slow there
+    obstacle = _obstacle(q, v, mask, softcap)
+    has_one_dtype = q.dtype == k.dtype == v.dtype
+    if q.is_cpu and (obstacle or not has_one_dtype):  # torch's bf16 matmuls can be very slow there
         q, k, v = (x.float() for x in (q, k, v))
+    if obstacle and mask.batch_invariant and invariant.supports(q, k, v) and not contexts.rule:
+        return invariant.invariant(q, k, v, contexts, scale, softcap), "our batch-invariant kernel"
     if obstacle:
         kernel = f"PyTorch's matmuls, a block at a time, since {obstacle}"
         return attention.by_blocks(q, k, v, contexts, scale, softcap), kernel
     if q.is_cuda:
         return flash.flash(q, k, v, contexts, scale), "FlashAttention"
-    return attention.on_cpu(q, k, v, contexts, scale, softcap), "our CPU kernel"
+    kernel = "our CPU kernel" if has_one_dtype else "our CPU kernel in float32, since their inputs differ in dtype"
+    return attention.on_cpu(q, k, v, contexts, scale, softcap), kernel
 
 
 def describe_attention(model: nn.Module) -> str:
@@ -173,9 +192,9 @@ def _pack_attention(
         v = F.pad(v, (0, head_dim - value_dim))
 
     scale = head_dim**-0.5 if scaling is None else scaling
-    obstacle = _obstacle(q, v, attention_mask, softcap)
-    output, kernel = _attend(q, k, v, contexts, obstacle, scale, softcap)
+    output, kernel = _attend(q, k, v, attention_mask, contexts, scale, softcap)
     vars(module)["attention_kernel"] = kernel
+    _recorded.get([]).append(AttentionLayer(key.shape[1], head_dim, contexts.window, kernel))
 
     if value_dim < head_dim:
         output = output[..., :value_dim].contiguous()

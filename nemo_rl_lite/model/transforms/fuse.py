@@ -1,4 +1,4 @@
-"""Puts our SwiGLU and RoPE kernels into the blocks that are checked to compute the same. Other blocks stay stock."""
+"""Puts our element-wise kernels into the blocks that are checked to compute the same. Other blocks stay stock."""
 
 import functools
 import inspect
@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import GELUTanh, SiLUActivation
 
 from nemo_rl_lite.model.transforms.patch import replace_forward
+from nemo_rl_lite.ops.activation import GELU_TANH, SILU, activate
+from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.elementwise import can_rope, plain_rope, rope, swiglu
 from nemo_rl_lite.ops.linear import recompute_in_backward
 from nemo_rl_lite.utils.compat.transformers import rope_function, with_rope_function
@@ -83,6 +86,22 @@ def _with_our_rope(forward: Callable[..., Any]) -> Callable[..., Any] | None:
         return stock(*arguments, **options)
 
     return with_rope_function(forward, fused_rope)
+
+
+def _silu_forward(self: Any, x: Tensor) -> Tensor:
+    return activate(x, SILU) if cpu.supports(x) else nn.functional.silu(x)
+
+
+def _gelu_forward(self: Any, x: Tensor) -> Tensor:
+    return activate(x, GELU_TANH) if cpu.supports(x) else nn.functional.gelu(x, approximate="tanh")
+
+
+def patch_activations(model: nn.Module) -> None:
+    """Gives SiLU and GELU's tanh form our batch-invariant CPU kernel. It must follow `fuse_blocks`."""
+    forwards = {nn.SiLU: _silu_forward, SiLUActivation: _silu_forward, GELUTanh: _gelu_forward}
+    for module in model.modules():
+        if type(module) in forwards:
+            replace_forward(module, forwards[type(module)])
 
 
 def fuse_blocks(model: nn.Module) -> str:

@@ -1,4 +1,4 @@
-"""Recognizes linear layers, and on a CPU gives them our matmul."""
+"""Recognizes linear layers, and gives them our matmul."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from nemo_rl_lite.ops.linear import uses_our_matmul, wide_linear
 @torch.no_grad()
 def is_plain_linear(module: nn.Module) -> bool:
     """Tells whether a module computes just `x @ weight.T + bias`, as Falcon's linear does and a MoE router does not."""
-    if type(module) in (nn.Linear, Conv1D) or type(module).forward is _cpu_forward:
+    if type(module) in (nn.Linear, Conv1D) or type(module).forward is _wide_forward:
         return True
     if not isinstance(module, nn.Linear):
         return False
@@ -33,13 +33,15 @@ def matrix_of(linear: Any) -> Tensor:
     return linear.weight.T if isinstance(linear, Conv1D) else linear.weight
 
 
-def _cpu_forward(self: Any, x: Tensor) -> Tensor:
+def _wide_forward(self: Any, x: Tensor) -> Tensor:
     return wide_linear(x, matrix_of(self), self.bias)
 
 
-def patch_linears(model: nn.Module, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> None:
-    """Patches the linears of a model on a CPU, if our matmul is faster there than torch's in this dtype."""
-    if not uses_our_matmul(device, dtype, compiled):
+def patch_linears(
+    model: nn.Module, device: torch.device, dtype: torch.dtype, compiled: bool = False, invariant: bool = False
+) -> None:
+    """Patches a model's linears where `uses_our_matmul` says so."""
+    if not uses_our_matmul(device, dtype, compiled, invariant):
         return
     for module in filter(is_plain_linear, model.modules()):
-        replace_forward(module, _cpu_forward)
+        replace_forward(module, _wide_forward)

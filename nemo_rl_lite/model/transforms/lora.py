@@ -18,6 +18,15 @@ from nemo_rl_lite.utils.errors import InputError, summarize
 _KEY = "policy.dtensor_cfg.lora_cfg"
 
 
+def is_adapter(weight_name: str) -> bool:
+    return ".lora_" in weight_name
+
+
+def stock_name(weight_name: str) -> str:
+    """Undoes peft's renaming of a weight that has an adapter."""
+    return weight_name.replace(".base_layer.", ".")
+
+
 def _has_suffix(name: str, suffix: str) -> bool:
     return f".{name}".endswith(f".{suffix}")
 

@@ -18,7 +18,7 @@ from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.model.dtypes import Dtypes
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
-from nemo_rl_lite.model.transforms.fuse import fuse_blocks
+from nemo_rl_lite.model.transforms.fuse import fuse_blocks, patch_activations
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.linears import patch_linears
@@ -32,67 +32,66 @@ from nemo_rl_lite.parallel.fsdp import needs_fsdp, shard_module
 from nemo_rl_lite.parallel.tensor import on_local_shards, split_layers
 
 
-@dataclass
-class Build:
-    """A model on its way through the transforms, with all that they read and find."""
+@dataclass(kw_only=True)
+class Patching:
+    """A model on its way through the transforms that decide its numbers, which the exact sampler applies too."""
 
     lm: LogprobModel
-    attention: str  # the implementation that the probe chose
+    attention: str  # the name of an implementation
     config: PolicyConfig
     dtypes: Dtypes
-    dims: ParallelDims
-    offloaded: bool
+    device: torch.device
     seed: int
-    skipping_obstacle: str | None  # why the last layer must run at every token
     adapters: Adapters | None = None
     fused: str | None = None  # what to tell the user
-    rowwise_with_bias: set[nn.Module] = field(default_factory=set)
 
     @functools.cached_property
     def layers(self) -> list[nn.Module]:
         return find_layers(self.lm)
+
+
+@dataclass(kw_only=True)
+class Build(Patching):
+    """A model on its way through all the transforms, with all that they read and find."""
+
+    dims: ParallelDims
+    offloaded: bool
+    skipping_obstacle: str | None  # why the last layer must run at every token
+    rowwise_with_bias: set[nn.Module] = field(default_factory=set)
 
     @property
     def uses_fsdp(self) -> bool:
         return needs_fsdp(self.config, self.dims.world.size(), self.offloaded)
 
 
-def hybrid_kernels(build: Build) -> None:
+def hybrid_kernels(build: Patching) -> None:
     keep_gpu_kernels_to_gpus(build.lm.model)
 
 
-def deterministic_norms(build: Build) -> None:
+def deterministic_norms(build: Patching) -> None:
     patch_norms(build.lm.model)
 
 
-def packed_attention(build: Build) -> None:
+def packed_attention(build: Patching) -> None:
     build.lm.model.set_attn_implementation(build.attention)
 
 
-def lora(build: Build) -> None:
-    build.adapters = add_adapters(build.lm, build.config, build.seed, build.dims.device)
+def lora(build: Patching) -> None:
+    build.adapters = add_adapters(build.lm, build.config, build.seed, build.device)
 
 
-def cpu_matmul(build: Build) -> None:
-    patch_linears(build.lm, build.dims.device, build.dtypes.compute, build.config.compile)
+def our_matmul(build: Patching) -> None:
+    patch_linears(build.lm, build.device, build.dtypes.compute, build.config.compile, build.lm.batch_invariant)
 
 
-def fused_kernels(build: Build) -> None:
-    has_kernels = build.dims.device.type == "cuda" or cpu.supports(torch.ones(1, dtype=build.dtypes.compute))
+def fused_kernels(build: Patching) -> None:
+    has_kernels = build.device.type == "cuda" or cpu.supports(torch.ones(1, dtype=build.dtypes.compute))
     if has_kernels and not build.config.compile:
         build.fused = fuse_blocks(build.lm)
+        patch_activations(build.lm)
 
 
-def last_layer(build: Build) -> None:
-    if build.config.compile:
-        build.skipping_obstacle = "it would be compiled apart from the others"
-    if build.dims.cp.size() > 1:
-        build.skipping_obstacle = "under context parallelism the rank with the most scored tokens sets the pace"
-    if build.skipping_obstacle is None:
-        skip_unread_tokens(build.lm)
-
-
-def storage_dtypes(build: Build) -> None:
+def storage_dtypes(build: Patching) -> None:
     """Stores the layers in the precision's dtype, and all else in fp32. Buffers stay: RoPE's must be fp32."""
     lm = build.lm
     in_layers = {module for layer in build.layers for module in layer.modules()}
@@ -103,6 +102,15 @@ def storage_dtypes(build: Build) -> None:
         dtype = build.dtypes.layers if module in in_layers else torch.float32
         for parameter in module.parameters(recurse=False):
             parameter.data = parameter.data.to(dtype).contiguous()
+
+
+def last_layer(build: Build) -> None:
+    if build.config.compile:
+        build.skipping_obstacle = "it would be compiled apart from the others"
+    if build.dims.cp.size() > 1:
+        build.skipping_obstacle = "under context parallelism the rank with the most scored tokens sets the pace"
+    if build.skipping_obstacle is None:
+        skip_unread_tokens(build.lm)
 
 
 def model_parallel(build: Build) -> None:
@@ -190,15 +198,18 @@ def fsdp(build: Build) -> None:
     shard_module(build.lm, build.dims.world, torch.float32, torch.float32, build.offloaded)
 
 
-TRANSFORMS: tuple[Callable[[Build], None], ...] = (
+NUMERIC_TRANSFORMS: tuple[Callable[[Patching], None], ...] = (
     hybrid_kernels,
     deterministic_norms,
     packed_attention,
     lora,
-    cpu_matmul,
+    our_matmul,
     fused_kernels,
-    last_layer,
     storage_dtypes,
+)
+TRANSFORMS: tuple[Callable[[Build], None], ...] = (
+    *NUMERIC_TRANSFORMS,
+    last_layer,
     model_parallel,
     compile_layers,
     compute_dtype,

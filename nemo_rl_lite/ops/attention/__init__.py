@@ -76,7 +76,7 @@ def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
     return masked.softmax(-1).view_as(scores)
 
 
-class _ByBlocks(torch.autograd.Function):
+class ByBlocks(torch.autograd.Function):
     """Saves no scores: backward recomputes each block's.
 
     The gathered keys and values are left unnamed where they can be, so that each copy is freed after its matmul.
@@ -135,7 +135,7 @@ def by_blocks(
     q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None
 ) -> Tensor:
     """Computes attention with PyTorch's matmuls, a block of queries at a time. Returns (tokens, heads, head_dim)."""
-    return _ByBlocks.apply(q, k, v, contexts, scale, softcap)
+    return ByBlocks.apply(q, k, v, contexts, scale, softcap)
 
 
 class _CpuAttention(torch.autograd.Function):

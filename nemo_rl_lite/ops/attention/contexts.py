@@ -17,6 +17,7 @@ from nemo_rl_lite.utils.compat.torch_ops import Seqlens
 Rule = Callable[[Tensor, Tensor], Tensor]  # maps query positions and key positions to a mask of the visible keys
 _SCRATCH_TOKENS = 128  # FlashAttention's backward allocates this many more for each sequence
 _MIN_KEY_BUDGET = 4096  # tokens
+FLASH_KEY_BLOCK = 256  # FlashAttention sums keys in blocks that divide this, counted from a sequence's first key
 
 
 class FlashCall(NamedTuple):
@@ -73,9 +74,13 @@ class Contexts:
         """Returns how many of the segment's tokens come before the first that has a query."""
         return self.lengths[segment] - self.query_lengths[segment]
 
-    def key_spans(self, segment: int, start: int, stop: int) -> list[slice]:
-        """Returns the indices of the keys that the segment's queries [start:stop] attend to, in order of position."""
+    def key_spans(self, segment: int, start: int, stop: int, alignment: int = 1) -> list[slice]:
+        """Returns the indices of the keys that the segment's queries [start:stop] attend to, in order of position.
+
+        They begin at a position that is a multiple of `alignment`, which may lie before the window.
+        """
         first_position = self.positions[segment] + start + 1 - self.window if self.window else 0
+        first_position -= first_position % alignment
         end_position = self.positions[segment] + stop
         spans = []
         current: int | None = segment
@@ -101,7 +106,7 @@ class Contexts:
 
     @functools.cached_property
     def table(self) -> Tensor:
-        """The segments as kernels/cpu/attention.cpp reads them: (segments, 6)."""
+        """The segments as kernels/cpu/attention.h reads them: (segments, 6)."""
         entries = []
         for i, segment in enumerate(self.segments):
             parent = -1 if segment.parent is None else segment.parent
@@ -129,7 +134,8 @@ class Contexts:
         return calls
 
     def _key_indices(self, segment: int) -> Tensor:
-        spans = self.key_spans(segment, self.first_query(segment), self.lengths[segment])
+        # Aligned, so that a query's sums do not depend on where its segment starts.
+        spans = self.key_spans(segment, self.first_query(segment), self.lengths[segment], FLASH_KEY_BLOCK)
         return torch.cat([torch.arange(span.start, span.stop) for span in spans])
 
     def _flash_call(self, key_indices: dict[int, Tensor]) -> FlashCall:

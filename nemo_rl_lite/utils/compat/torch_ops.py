@@ -3,6 +3,7 @@
 Each is looked up when it is called, so this module also imports on a torch that lacks one.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -90,10 +91,40 @@ def flash_attention_forward(
     q: (queries, heads, head_dim). k, v: (keys, kv_heads, head_dim).
     The public `varlen_attn` saves k and v for backward. Ours are large copies, which we make again instead.
     """
+    # For single queries it would split the keys among thread blocks, and sum them in another order.
+    seqlens = seqlens._replace(max_seqlen_q=max(2, seqlens.max_seqlen_q))
     output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, *seqlens, return_debug_mask=False, **_flash_options(scale, window)
     )
     return output, logsumexp
+
+
+@functools.cache
+def has_paged_flash() -> bool:
+    """Returns whether FlashAttention reads a paged KV cache. GPU containers often have a torch that is too old to."""
+    names = {argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments}
+    return {"block_table", "num_splits"} <= names
+
+
+def flash_attention_paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqlens: Seqlens,
+    lengths: Tensor,
+    page_table: Tensor,
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    """Like `flash_attention_forward`, bitwise, for k and v of (pages, page_size, kv_heads, head_dim).
+
+    With one split, the paged kernel takes the other's blocks of keys. The public `varlen_attn` may choose cuDNN.
+    """
+    paging = {"seqused_k": lengths, "block_table": page_table, "num_splits": 1}
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, *seqlens, return_debug_mask=False, **_flash_options(scale, window), **paging
+    )
+    return output
 
 
 def flash_attention_backward(

@@ -1,15 +1,16 @@
 """Wraps every use of vLLM's internals. Tested with vLLM 0.31, by tests/compat/test_vllm.py.
 
-vLLM is optional and reads the environment when it is imported, so only the functions here import it.
+vLLM is optional and reads the environment when it is imported, so only the functions here import it. The plug-in
+classes that we subclass are in generation/vllm/model.py and transfer.py.
 """
 
 import logging
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, get_args
 
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 
 
 def silence_import_warnings() -> None:
@@ -66,17 +67,63 @@ def set_cpu_linears(model: nn.Module, linear: Callable[[Tensor, Tensor, Tensor |
             vars(layer)["cpu_linear"] = linear
 
 
-def set_token_drawing(worker: Any, draw: Callable[[Tensor, dict[int, Generator]], Tensor]) -> None:
-    """Makes a worker sample with `draw(logprobs, each row's generator)`, after its own top-k and top-p."""
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+class RunningRequest(NamedTuple):
+    extra_args: dict[str, Any]  # of its sampling parameters
+    sampled_tokens: int  # so far, also before it was preempted
 
-    def sample(
-        logits: Tensor, generators: dict[int, Generator], k: Tensor | None, p: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        logprobs = apply_top_k_top_p(logits, k, p).log_softmax(1)
-        return draw(logprobs, generators), logprobs
 
-    worker.model_runner.sampler.topk_topp_sampler.forward = sample
+def set_sampler(worker: Any, draw: Callable[[Tensor, list[RunningRequest]], tuple[Tensor, Tensor]]) -> None:
+    """Makes a worker's V1 runner take tokens and their logprobs from `draw(logits, each row's request)`.
+
+    The runner discards what is drawn for a request whose prefill is not yet finished.
+    """
+    from vllm.v1.outputs import LogprobsTensors, SamplerOutput
+
+    runner = worker.model_runner
+
+    def sample(logits: Tensor, **_: Any) -> SamplerOutput:
+        states = [runner.requests[name] for name in runner.input_batch.req_ids]
+        requests = [RunningRequest(state.sampling_params.extra_args, len(state.output_token_ids)) for state in states]
+        tokens, logprobs = draw(logits, requests)
+        column = tokens.int()[:, None]
+        unused_ranks = tokens.new_ones(len(tokens))
+        return SamplerOutput(column, LogprobsTensors(column, logprobs[:, None], unused_ranks))
+
+    runner.sampler.forward = sample
+
+
+def lora_ranks() -> tuple[int, ...]:
+    """Returns the values that `max_lora_rank` may have."""
+    from vllm.config.lora import MaxLoRARanks
+
+    return get_args(MaxLoRARanks)
+
+
+def lora_obstacle(llm_arguments: dict[str, Any], on_gpu: bool) -> str | None:
+    """Returns why vLLM's own model cannot run adapters, or None. vLLM would say so only after loading the weights."""
+    from vllm import EngineArgs
+    from vllm.model_executor.model_loader import get_model_cls
+    from vllm.model_executor.models import supports_lora
+
+    model_config = EngineArgs(**llm_arguments).create_model_config()
+    model_class = get_model_cls(model_config)
+    if not supports_lora(model_class):
+        return f"vLLM's {model_class.__name__} takes no adapters"
+    if model_config.is_moe and not on_gpu:
+        return "on a CPU, vLLM takes no adapters for a model with experts"
+    return None
+
+
+def adapter_tensors(worker: Any, adapter_id: int) -> Iterator[Tensor]:
+    """Yields the unsharded matrices of an adapter, for the layers that use them. vLLM ignores any others in silence."""
+    manager = worker.model_runner.lora_manager._adapter_manager
+    adapter = manager.get_adapter(adapter_id)
+    for name in manager.modules:
+        weights = manager._get_lora_layer_weights(adapter, name)
+        if weights is None:
+            continue
+        matrices = [*weights.lora_a, *weights.lora_b] if weights.is_packed else [weights.lora_a, weights.lora_b]
+        yield from (matrix for matrix in matrices if matrix is not None)
 
 
 def reported_name(parameter_name: str) -> str:

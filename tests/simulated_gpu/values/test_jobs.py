@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 
-from nemo_rl_lite.generation.transformers_engine import TransformersEngine
+from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
 from nemo_rl_lite.workers.refit import RefitWorker
 from tests.support.resuming import assert_same_run, results, run, stopped_after

@@ -1,0 +1,88 @@
+"""The exact sampler in real vLLM, refitted from two workers through Ray."""
+
+import random
+
+import pytest
+import torch
+
+from nemo_rl_lite.batch import Group
+from nemo_rl_lite.generation.engine import Request
+from nemo_rl_lite.model.heads import LogprobHead
+from nemo_rl_lite.utils.errors import RunError
+from tests.support.exactness import COLD, HOT, LORA, TOP_K, TOP_P, TURNS, assert_exact_steps
+from tests.support.resuming import assert_same_run
+from tests.support.runs import PRECISIONS, grpo_config, start_grpo, trained
+from tests.support.sampling import in_engines, take_step, watch_scheduler
+
+pytestmark = pytest.mark.vllm
+
+ON_VLLM = "cluster.launcher=ray", "policy.generation.backend=vllm", "policy.max_total_sequence_length=256"
+# A prefill in chunks that end inside a page, and a cache of little more than one sequence for each kind of layer.
+CRAMPED = (
+    "policy.generation.vllm_kwargs.max_num_batched_tokens=24",
+    "policy.generation.vllm_kwargs.max_num_seqs=12",
+    "policy.generation.vllm_kwargs.num_gpu_blocks_override=14",
+)
+CONTEXT_PARALLEL = "policy.dtensor_cfg.context_parallel_size=2"
+OPTIONS = [(COLD, TOP_P, *TURNS), (HOT, LORA, TOP_P, *TURNS), (HOT, TOP_K, CONTEXT_PARALLEL, *TURNS), (COLD, LORA)]
+IN_CI = {("gemma3", "bfloat16"), ("qwen2", "bfloat16-mixed")}
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gemma2"]
+
+
+def cases():
+    for row, family in enumerate(FAMILIES):
+        for column, precision in enumerate(PRECISIONS):
+            marks = [] if (family, precision) in IN_CI else [pytest.mark.slow]
+            yield pytest.param(
+                family, precision, OPTIONS[(row + column + 3) % 4], marks=marks, id=f"{family}-{precision}"
+            )
+
+
+def long_requests():
+    rng = random.Random(0)
+    system = [rng.randrange(3, 384) for _ in range(70)]
+    return [Request(system + [5 + seed % 3] * (seed % 3 * 9), seed, 100) for seed in range(12)]
+
+
+def plant_stock_activation(engine):
+    (model,) = engine.llm.apply_model(lambda model: model.decoder.lm.model)
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x: mlp.down_proj(torch.nn.functional.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+
+@pytest.mark.parametrize(("family", "precision", "options"), list(cases()))
+def test_every_token_has_the_trainers_bits_however_it_is_scheduled(tiny_model, tmp_path, family, precision, options):
+    settings = *ON_VLLM, *CRAMPED, *options, f"precision={precision}", "cluster.cpu_workers_per_node=2"
+    with start_grpo(grpo_config(tiny_model(family), tmp_path, *settings)) as grpo:
+        in_engines(grpo, watch_scheduler)
+        assert_exact_steps(grpo)
+
+        requests = long_requests()
+        completions = grpo.sampler.generate(requests, grpo.sampling)
+        groups = [Group(request.prompt, [done.tokens]) for request, done in zip(requests, completions, strict=True)]
+        for done, (output,) in zip(completions, grpo.policy.forward(groups, LogprobHead(grpo.sampling)), strict=True):
+            assert torch.equal(output.filtered, torch.tensor(done.logprobs))
+        (seen,) = in_engines(grpo, lambda engine: engine.seen)
+        assert min(seen["chunked prefills"], seen["cache hits"], seen["preemptions"]) > 0, seen
+        assert grpo.sampler.generate(requests[-1:], grpo.sampling, use_cache=False) == completions[-1:]
+
+
+@pytest.mark.long
+def test_replicas_engines_and_a_resume_change_no_bit(tiny_model, tmp_path):
+    def config(name, steps, *settings):
+        common = "precision=bfloat16", TOP_P, "grpo.val_period=2", f"grpo.max_num_steps={steps}"
+        return grpo_config(tiny_model("llama"), tmp_path / name, *ON_VLLM, *common, *settings)
+
+    trained(config("resumed", 2))
+    resumed = trained(config("resumed", 4, *CRAMPED))
+    assert_same_run(resumed, trained(config("two replicas", 4, "policy.generation.cpu_replicas=2")))
+    assert_same_run(resumed, trained(config("built in", 4, "policy.generation.backend=transformers")))
+
+
+@pytest.mark.slow
+def test_one_stock_operator_stops_the_run(tiny_model, tmp_path):
+    with start_grpo(grpo_config(tiny_model("llama"), tmp_path, *ON_VLLM)) as grpo:
+        take_step(grpo)
+        in_engines(grpo, plant_stock_activation)
+        with pytest.raises(RunError, match=r"not exact: the logprobs of \d+ token"):
+            take_step(grpo)
