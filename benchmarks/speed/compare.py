@@ -28,7 +28,7 @@ from nemo_rl_lite.workers.meter import matmul_rate
 
 LOSS_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 COMPARISONS = {"chat": "dpo", "long": "dpo", "sft": "sft", "grpo": "grpo"}  # each part's algorithm
-PARTS = [*COMPARISONS, "ray", "scaling", "norm"]
+PARTS = [*COMPARISONS, "exact", "ray", "scaling", "norm"]
 PHASES = "generation", "reference_forward", "forward", "backward", "optimizer", "refit"
 WORDS = "the of and to in is that it was for on are as with they at be this from have or by one had not but"
 
@@ -141,6 +141,17 @@ def compare_launchers(work: Workload, folder: Path) -> None:
     print(f"  Ray's step is {runs['ray'].seconds / runs['local'].seconds:.3f} times the local one")
 
 
+def compare_samplers(work: Workload, folder: Path) -> None:
+    """Prints GRPO's step time with the exact sampler, and with vLLM's own model."""
+    work = replace(work, precision=default_precision("grpo"))
+    runs = {name: run_ours(work, folder / name, f"policy.generation.exact={name}") for name in ("true", "false")}
+    for name, run in runs.items():
+        phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in phase_seconds(run).items())
+        print(f"  exact={name:5} {run.seconds:.1f} s a step ({phases}), peak {run.peak_gib:.2f} GiB")
+        print(f"    token_mult_prob_error: {each_step(run, 'train/token_mult_prob_error', '.7g')}")
+    print(f"  the exact step is {runs['true'].seconds / runs['false'].seconds:.2f} times the other")
+
+
 def compare_batch_sizes(work: Workload, folder: Path) -> None:
     """Prints the step time and the memory at the usual batch size and at ten times that."""
     large_size = 10 * BATCH_SIZE
@@ -209,11 +220,13 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
             print("norm:", flush=True)
             compare_norms()
             continue
-        algorithm = COMPARISONS.get(part, "sft")
+        algorithm = COMPARISONS.get(part, "grpo" if part == "exact" else "sft")
         data = pair_files.get(part, questions)
         work = Workload(algorithm, arguments.model, data, arguments.steps)
         print(f"{part}: {algorithm.upper()} on {data.name}", flush=True)
-        if part == "ray":
+        if part == "exact":
+            compare_samplers(work, scratch / part)
+        elif part == "ray":
             compare_launchers(work, scratch / part)
         elif part == "scaling":
             compare_batch_sizes(work, scratch / part)

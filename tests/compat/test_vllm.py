@@ -1,6 +1,7 @@
 """Checks each use of vLLM's internals against the installed vLLM.
 
 One tiny Mixtral engine serves all the tests, from a process of its own. Each test leaves its weights as it found them.
+tests/generation/ covers what needs other engines: adapters, and the exact sampler.
 """
 
 import logging
@@ -19,7 +20,7 @@ from safetensors.torch import load_file
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.generation.engine import EngineConfig, Request
 from nemo_rl_lite.generation.transport import Link
-from nemo_rl_lite.generation.vllm import cpu as vllm_cpu
+from nemo_rl_lite.generation.vllm import sampler
 from nemo_rl_lite.generation.vllm.engine import VllmEngine
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.sampling import Sampling
@@ -37,10 +38,6 @@ def load_engine(folder):
     generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
     ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
     ENGINE.open_link(Link("memory"))
-    ENGINE.begin_refit()  # an engine samples only once it has a weight version
-    for name, tensor in checkpoint().items():
-        vllm_compat.load_weights(transfer_engine().model, {name: tensor})
-    ENGINE.llm.finish_weight_update("0")
 
 
 @pytest.fixture(scope="module")
@@ -103,11 +100,11 @@ def test_cpu_experts_are_wrong_after_a_reload_until_they_are_repacked(in_engine)
 def matmul_calls_and_logprobs():
     """Returns the calls of our matmul, and the logprobs, with vLLM's linears, with ours, and after a reload."""
     results = []
-    for change in (lambda: None, lambda: ENGINE.llm.collective_rpc("speed_up_on_cpu"), lambda: reload(checkpoint())):
+    for change in (lambda: None, lambda: ENGINE.llm.collective_rpc("use_our_matmul"), lambda: reload(checkpoint())):
         change()
         with mock.patch.object(cpu, "call", wraps=cpu.call) as call:
             logprobs = greedy_logprobs()
-        results.append((call.call_count, logprobs))
+        results.append((sum(one.args[0].startswith("matmul") for one in call.call_args_list), logprobs))
     return results
 
 
@@ -118,11 +115,9 @@ def test_cpu_linears_take_our_matmul_until_the_next_reload(in_engine):
 
 
 def first_tokens(seeds, sampling):
-    ENGINE.llm.collective_rpc("speed_up_on_cpu")
-    with mock.patch.object(vllm_cpu, "draw_tokens", wraps=vllm_cpu.draw_tokens) as draw:
+    with mock.patch.object(sampler, "draw_tokens", wraps=sampler.draw_tokens) as draw:
         completions = ENGINE.generate([Request([5, 6, 7], seed, 1) for seed in seeds], sampling, use_cache=True)
     assert draw.called
-    reload(checkpoint())
     return [(completion.tokens[0], completion.logprobs[0]) for completion in completions]
 
 

@@ -1,4 +1,4 @@
-"""Tests both backends as real Ray actors, refitted from two policy workers.
+"""Tests both backends on their own models, as real Ray actors, refitted from two policy workers.
 
 Each backend starts once. Every test begins from the initial weights and optimizer, and undoes its own faults.
 """
@@ -14,7 +14,7 @@ from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.utils.errors import RunError
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, start_grpo
-from tests.support.sampling import ON_RAY, in_engines, take_step, vllm_transfer
+from tests.support.sampling import ON_RAY, in_engines, take_step, transport_of
 from tests.support.tiny import tiny_tokenizer
 
 PROMPT = list(range(3, 80))  # over two of vLLM's cache blocks
@@ -29,6 +29,9 @@ def started(request, tiny_model, tmp_path_factory):
         f"policy.generation.stop_strings=[{STOP}]",
         f"policy.generation.cpu_replicas={1 if request.param == 'vllm' else 2}",
         "policy.generation.refit_bucket_mib=0.02",
+        "policy.generation.exact=false",
+        "policy.generation.vllm_kwargs.max_num_batched_tokens=48",  # so that most prefills are chunked
+        "policy.generation.vllm_kwargs.max_num_seqs=48",
         "cluster.cpu_workers_per_node=2",
     ]
     initial = tmp_path_factory.mktemp("initial")
@@ -118,9 +121,6 @@ def test_a_request_depends_on_its_seed_and_not_on_its_batch_or_replica(grpo):
 
 @pytest.mark.parametrize("skipped", ["model.layers.1.self_attn.k_proj.weight", "model.embed_tokens.weight"])
 def test_a_skipped_tensor_stops_the_run_and_is_named(grpo, skipped):
-    def transport_of(engine):
-        return (vllm_transfer(engine) if hasattr(engine, "llm") else engine).transport
-
     def skipping(receive):
         return lambda bucket: {name: tensor for name, tensor in receive(bucket).items() if name != skipped}
 
@@ -129,6 +129,21 @@ def test_a_skipped_tensor_stops_the_run_and_is_named(grpo, skipped):
             take_step(grpo)
         assert grpo.sampler.refit(version=1) == [skipped]
     assert grpo.sampler.refit(version=1) == []
+
+
+def test_an_engines_failure_is_one_message_with_its_cause(grpo):
+    def failing(_):
+        def generate(*_, **__):
+            raise RuntimeError("the step failed") from ValueError("no such page\nand a second line")
+
+        return generate
+
+    method = "generate" if grpo.sampler.backend == "vllm" else "_generate_batch"
+    with (
+        replaced_in_engines(grpo, lambda engine: getattr(engine, "llm", engine), method, failing),
+        pytest.raises(RunError, match=r"^generation worker \d failed: ValueError: no such page\.[^\n]*$"),
+    ):
+        take_step(grpo)
 
 
 def test_a_stale_cache_is_blamed_on_the_weights(grpo, capsys):

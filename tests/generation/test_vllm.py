@@ -10,21 +10,33 @@ pytestmark = pytest.mark.vllm
 
 
 @pytest.mark.parametrize(
-    ("family", "tp_size"),
-    [("qwen2", 2), ("gpt2", 1), ("mixtral", 1)],
-    ids=[
-        "tensor parallel, untied and with biases",
-        "transposed weights, with LoRA merged in",
-        "experts that transformers fuses",
+    ("family", "tp_size", "lora", "refit"),
+    [
+        pytest.param("qwen2", 2, True, "only the adapters", id="tensor parallel, untied, with biases and adapters"),
+        pytest.param("qwen2", 2, False, "Refit: through", id="tensor parallel", marks=pytest.mark.slow),
+        pytest.param("llama", 1, True, "only the adapters", id="tied, with adapters", marks=pytest.mark.slow),
+        pytest.param("gpt2", 1, True, "takes no adapters", id="transposed weights, with LoRA merged in"),
+        pytest.param("mixtral", 1, False, "its experts", id="experts that transformers fuses"),
+        pytest.param("mixtral", 1, True, "takes no adapters", id="experts, with LoRA", marks=pytest.mark.slow),
     ],
 )
-def test_other_layouts_are_refitted(tiny_model, tmp_path, family, tp_size):
+def test_other_layouts_are_refitted(tiny_model, tmp_path, capsys, family, tp_size, lora, refit):
     settings = ["policy.generation.backend=vllm", f"policy.generation.vllm_cfg.tensor_parallel_size={tp_size}"]
-    settings += [f"policy.dtensor_cfg.lora_cfg.enabled={family == 'gpt2'}"]
+    settings += [f"policy.dtensor_cfg.lora_cfg.enabled={lora}", "policy.dtensor_cfg.lora_cfg.dim=6"]
+    settings += [f"policy.generation.exact={'auto' if family in ('qwen2', 'mixtral') else 'false'}"]
     with start_grpo(grpo_config(tiny_model(f"wide {family}"), tmp_path, *ON_RAY, *settings)) as grpo:
         steps = [take_step(grpo) for _ in range(3)]
     assert max(metrics["train/token_mult_prob_error"] for metrics in steps) < 1.0002
     assert steps[-1]["train/kl_penalty"] > 1e-3
+    assert refit in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+def test_enforce_eager_false_makes_vllm_compile(tiny_model, tmp_path):
+    setting = "policy.generation.vllm_cfg.enforce_eager=false"
+    with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, setting)) as grpo:
+        assert in_engines(grpo, lambda engine: int(engine.llm.llm_engine.vllm_config.compilation_config.mode)) != [0]
+        assert max(take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)) < 1.0002
 
 
 def kv_cache_bytes(engine):
@@ -43,10 +55,19 @@ def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_mo
     assert "policy.precision=float32" not in printed  # the trainer does not round
 
 
-def test_what_vllm_refuses_is_one_message(tiny_model, tmp_path):
-    config = grpo_config(
-        tiny_model("wide llama"), tmp_path, *ON_RAY, "policy.generation.vllm_cfg.tensor_parallel_size=3"
-    )
-    with pytest.raises(InputError, match=r"vLLM.*divisible") as caught, start_grpo(config):
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["vllm_cfg.tensor_parallel_size=3"], "divisible"),
+        pytest.param(["vllm_kwargs.max_num_sqs=3"], "max_num_sqs", marks=pytest.mark.slow),
+        pytest.param(
+            ["vllm_cfg.tensor_parallel_size=2", "vllm_kwargs.load_format=pt"], "weights", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["by its config", "an unknown argument", "in one of its processes"],
+)
+def test_what_vllm_refuses_is_one_message(tiny_model, tmp_path, settings, cause):
+    config = grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *(f"policy.generation.{key}" for key in settings))
+    with pytest.raises(InputError, match=f"vLLM.*{cause}") as caught, start_grpo(config):
         pass
     assert "\n" not in str(caught.value)

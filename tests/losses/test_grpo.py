@@ -160,13 +160,13 @@ def test_log_ratios_of_100_stay_finite(case, gap):
     other, scores = logprobs.detach() + gap, TokenLogprobs(logprobs, logprobs, torch.zeros(2, dtype=torch.bool))
     output = grpo_loss(LossConfig(**BASE, **CASES[case][0]), LossInput(pack, scores, other, other, Totals(1, 2, 2)))
     output.loss.backward()
-    assert all(value.isfinite() for value in (output.loss, logprobs.grad.norm(), *output.sums.values()))
+    assert all(value.isfinite() for value in (output.loss, logprobs.grad.norm(), *output.metrics.values()))
 
 
 def test_the_kl_term_reads_unfiltered_logprobs_and_the_ratio_filtered_ones():
     pack = build_pack([Group([1], [[2]], values={"advantages": [[0.0]], "sampler_logprobs": [[-1.0]]})])
     scores = TokenLogprobs(torch.tensor([-2.0]), torch.tensor([-1.0]), torch.tensor([True]))
-    sums = grpo_loss(LossConfig(), LossInput(pack, scores, scores.logprobs, scores.filtered, Totals(1, 1, 1))).sums
+    sums = grpo_loss(LossConfig(), LossInput(pack, scores, scores.logprobs, scores.filtered, Totals(1, 1, 1))).metrics
     assert [sums[name] for name in ("kl_penalty", "sampling_importance_ratio", "filtered_token_misses")] == [0, 1, 1]
 
 

@@ -225,6 +225,11 @@ def test_an_activation_is_near_fp64_and_the_same_wherever_an_element_lies(ours, 
     assert torch.equal(torch.cat([activate(row, ours) for row in x.split(1)]), results[0])
 
 
+def test_flash_gets_keys_from_a_whole_block_whatever_the_window():
+    (call,) = Contexts([Segment(600, None), Segment(9, 0)], CPU, window=40).for_tokens(torch.tensor([600])).runs
+    assert call.key_indices.tolist() == list(range(512, 609))
+
+
 @both_dtypes
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("shape", [*SHAPES, (1100, 24)], ids=str)

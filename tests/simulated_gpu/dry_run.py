@@ -28,7 +28,7 @@ from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.runner.planning import Planner
 from nemo_rl_lite.workers import loader
-from nemo_rl_lite.workers.refit import RefitWorker
+from nemo_rl_lite.workers.refit import RefitRequest, RefitWorker
 from nemo_rl_lite.workers.trainer import BatchRequest
 from tests.simulated_gpu import IS_DRY, cost, runtime
 from tests.simulated_gpu.ledger import LEDGER
@@ -112,7 +112,8 @@ def _between_steps(rank, config, pack, phases):
         rank.offload()
     LEDGER.reset()
     rank.open_link(Link("memory"))
-    for index in range(len(rank.plan_refit("policy", torch.bfloat16, int(generation.refit_bucket_mib * 2**20), False))):
+    request = RefitRequest("policy", int(generation.refit_bucket_mib * 2**20), torch.bfloat16, False, False)
+    for index in range(len(rank.plan_refit(request))):
         rank.send_bucket(index)
     rank.release_bucket()
     phases.end("refit")

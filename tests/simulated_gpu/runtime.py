@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from nemo_rl_lite.workers import meter
-from tests.simulated_gpu import IS_DRY, native, streams
+from tests.simulated_gpu import IS_DRY, native, stand_ins, streams
 from tests.simulated_gpu.ledger import LEDGER
 from tests.simulated_gpu.operators import GPU
 
@@ -160,6 +160,7 @@ _FUNCTIONS = {
 def install():
     LEDGER.stream = Stream()
     vars(torch.cuda).update({name: _constant(value) for name, value in _CONSTANTS.items()} | _FUNCTIONS)
+    torch.backends.cuda.preferred_blas_library = stand_ins.preferred_blas_library
     torch.accelerator.current_stream = _for_accelerator
     torch._dynamo.eval_frame.skip_code(_for_accelerator.__code__)  # as it skips torch's own
     torch.Tensor.record_stream = lambda tensor, stream: LEDGER.block_of(tensor).recorded.add(stream)

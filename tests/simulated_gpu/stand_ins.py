@@ -8,6 +8,7 @@ import torch
 from tests.simulated_gpu import IS_DRY
 
 aten = torch.ops.aten
+BLAS = {"library": "cublas"}
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -50,12 +51,26 @@ def _widened(q, *tensors):
     return [tensor.float().repeat_interleave(q.shape[1] // tensor.shape[1], 1) for tensor in (q, *tensors)]
 
 
-def flash_forward(q, k, v, q_ends, k_ends, most_q, most_k, dropout, is_causal, debug, *, scale, **window):
+def _gather_pages(k, v, k_ends, seqused_k, block_table, num_splits):
+    _require(k.shape[1] % 256 == 0, "Paged KV cache block size must be divisible by 256")
+    _require(block_table.dtype == seqused_k.dtype == torch.int32, "block_table and seqused_k must have dtype int32")
+    _require(block_table.stride(1) == 1, "block_table must have contiguous last dimension")
+    _require(num_splits == 1, "only one split is simulated")
+    lengths = seqused_k.tolist()
+    _require(k_ends.diff().tolist() == lengths, "cu_seqlens_k does not match seqused_k")
+    rows = list(zip(block_table, lengths, strict=True))
+    return [torch.cat([pool[row].flatten(0, 1)[:length] for row, length in rows]) for pool in (k, v)]
+
+
+def flash_forward(q, k, v, q_ends, k_ends, most_q, most_k, dropout, is_causal, debug, *, scale, **options):
+    """It computes in fp64, so that after rounding a query's result depends on no other, as the real kernel's."""
+    if "block_table" in options:
+        k, v = _gather_pages(k, v, k_ends, *(options.pop(name) for name in ("seqused_k", "block_table", "num_splits")))
     _check_flash(q, k, v, q_ends, k_ends)
     output, logsumexp = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
     if not IS_DRY:
-        q, k, v = _widened(q, k, v)
-        for queries, keys, scores in _sequences(q, k, q_ends, k_ends, most_q, most_k, is_causal, scale, **window):
+        q, k, v = (tensor.double() for tensor in _widened(q, k, v))
+        for queries, keys, scores in _sequences(q, k, q_ends, k_ends, most_q, most_k, is_causal, scale, **options):
             logsumexp[:, queries] = scores.logsumexp(-1)
             output[queries] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[keys])
     return output, logsumexp, q.new_zeros(2, dtype=torch.uint64), q.new_zeros((), dtype=torch.uint64), q.new_zeros(0)
@@ -98,11 +113,30 @@ def scaled_mm(a, b, a_scale, b_scale, bias=None, result_scale=None, out_dtype=No
     return (result if bias is None else result + bias).to(out_dtype)
 
 
+def _sum_dtype(dtype):
+    """Without split-K, cuBLASLt sums in one order whatever the batch. Rounding a sum in fp64 stands in for that."""
+    if dtype != torch.bfloat16 or torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction_split_k:
+        return torch.promote_types(dtype, torch.float32)
+    _require(BLAS["library"] == "cublaslt", "allow_splitk=False requires the cuBLASLt backend")
+    return torch.float64
+
+
+def preferred_blas_library(backend=None):
+    BLAS["library"] = backend or BLAS["library"]
+    return BLAS["library"]
+
+
 def mm(a, b, out_dtype=None):
     _require(a.dtype == b.dtype, f"expected mat1 and mat2 to have the same dtype, but got {a.dtype} and {b.dtype}")
     _require(out_dtype in (None, a.dtype, torch.float32), "out_dtype must be the same as input dtype or fp32")
-    wide = torch.promote_types(a.dtype, torch.float32)
+    wide = _sum_dtype(a.dtype)
     return (a.to(wide) @ b.to(wide)).to(out_dtype or a.dtype)
+
+
+def addmm(bias, a, b, **factors):
+    _require(bias.dtype == a.dtype == b.dtype, "self, mat1 and mat2 must have the same dtype")
+    wide = _sum_dtype(a.dtype)
+    return torch.addmm(bias.to(wide), a.to(wide), b.to(wide), **factors).to(a.dtype)
 
 
 def addmm_out(total, a, b, out_dtype, *, out):
@@ -116,6 +150,7 @@ STAND_INS = {
     aten._scaled_mm.default: scaled_mm,
     aten.mm.default: mm,
     aten.mm.dtype: mm,
+    aten.addmm.default: addmm,
     aten.addmm.dtype_out: addmm_out,
     aten.histc.default: lambda x, *bins: torch.histc(x.float(), *bins).to(x.dtype),  # CUDA's takes integers
 }

@@ -35,6 +35,7 @@ def load_policy(
     name="policy",
     trainable=True,
     alone=True,
+    batch_invariant=False,
     **settings,
 ):
     recomputing = EVERY_LAYER_RECOMPUTED if checkpointing else {}
@@ -52,6 +53,7 @@ def load_policy(
         sample=random_pairs(8, seed=1),
         name=name,
         trainable=trainable,
+        batch_invariant=batch_invariant,
     )
 
 
