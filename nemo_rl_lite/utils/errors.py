@@ -1,5 +1,7 @@
 """Failures that are reported as one message, without a traceback."""
 
+import re
+
 from nemo_rl_lite.utils.redaction import redacted
 
 OUT_OF_MEMORY = (
@@ -44,8 +46,8 @@ def summarize(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
-def describe_root_cause(error: BaseException) -> str:
-    """Returns the kind and the first line of the error that another was raised from, or else of that one."""
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {summarize(error)}"
+def root_cause(traceback: str) -> str | None:
+    """Returns the line that names the error from which the others in another process's traceback were raised."""
+    chain = traceback.rpartition("During handling of the above exception")[2]
+    line = re.search(r"^[\w.]+(Error|Exception)\b.*", redacted(chain), re.MULTILINE)
+    return line[0].rstrip(".") if line else None

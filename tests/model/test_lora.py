@@ -1,8 +1,11 @@
 """LoRA, against peft on a stock model."""
 
+import re
+
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.utils.errors import InputError
@@ -88,3 +91,27 @@ def test_grpo_samples_from_the_merged_weights(tiny_model, tmp_path):
 def test_a_target_that_is_not_in_the_layers_is_refused(local_group, tiny_model, target):
     with pytest.raises(InputError, match=f"no linear '{target}'; they have q_proj, k_proj"):
         load_policy(local_group, tiny_model("llama"), lora=LORA | {"target_modules": ["q_proj", target]})
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1e-4, torch.float32), (0.1, torch.bfloat16)])
+def test_an_export_keeps_the_update_and_says_what_bf16_would_lose(
+    local_group, tiny_model, tmp_path, capsys, size, dtype
+):
+    policy = load_policy(local_group, tiny_model("llama"), "bfloat16", lora={"enabled": True})
+    model = local_group.worker.models["policy"]
+    with torch.no_grad():
+        for name, weight in model.lm.named_parameters():
+            if ".lora_B." in name:
+                weight.to_local().normal_(std=size, generator=torch.Generator().manual_seed(0))
+    policy.export(tmp_path)
+
+    files = tmp_path / "model.safetensors", f"{tiny_model('llama')}/model.safetensors"
+    merged, base = (load_file(file)["model.layers.1.mlp.up_proj.weight"] for file in files)
+    adapter = load_file(tmp_path / "adapter/adapter_model.safetensors")
+    down, up = (adapter[f"base_model.model.model.layers.1.mlp.up_proj.lora_{side}.weight"].double() for side in "AB")
+    update = 4 * up @ down
+    errors = [(kept - base.bfloat16().double() - update).norm() / update.norm() for kept in (merged, merged.bfloat16())]
+    assert merged.dtype == dtype
+    assert errors[0] < 0.1
+    (said,) = re.findall(r"update by ([\d.]+)%", capsys.readouterr().out)
+    assert float(said) / 100 == pytest.approx(errors[1], rel=0.2)

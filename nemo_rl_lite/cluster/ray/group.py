@@ -17,7 +17,7 @@ from nemo_rl_lite.generation.engine import Engine
 from nemo_rl_lite.utils.compat.ray import apply_on
 from nemo_rl_lite.utils.compat.torch import is_communication_error, is_out_of_memory
 from nemo_rl_lite.utils.compat.vllm import is_engine_death
-from nemo_rl_lite.utils.errors import OUT_OF_MEMORY, ReportedError, RunError, WorkerLost, describe_root_cause, summarize
+from nemo_rl_lite.utils.errors import OUT_OF_MEMORY, ReportedError, RunError, WorkerLost, root_cause, summarize
 from nemo_rl_lite.workers.refit import RefitWorker
 
 START_UP_SECONDS = 1800  # on top of the deadline, for imports, downloads and compiling
@@ -111,5 +111,6 @@ class RayGroup(WorkerGroup[Worker]):
         if is_cut_off:
             return self._watch.fail(WorkerLost(f"{self._watch.describe(name)} is cut off: {summarize(cause)}"))
         if self._role == "generation" and "VLLM_LOGGING_LEVEL" not in os.environ:  # its traceback is mostly vLLM's
-            return RunError(f"{name} failed: {describe_root_cause(cause)}. logger.verbose=true shows more")
+            reason = root_cause(error.traceback_str) or summarize(cause)
+            return RunError(f"{name} failed: {reason}. logger.verbose=true shows more")
         return RunError(f"{name} failed:\n{error}")

@@ -2,6 +2,7 @@
 
 import tempfile
 import uuid
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,13 +16,14 @@ from nemo_rl_lite.generation.weights import ModuleWeights
 from nemo_rl_lite.model.pretrained import quiet_transformers
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
-from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.errors import InputError, root_cause, summarize
 
 
-def _refusal_reason(error: Exception) -> str:
+def _refusal_reason(error: Exception, error_log: Path) -> str:
     if isinstance(error, ValidationError):  # its first line only counts the errors
         return error.errors()[0]["msg"]
-    return summarize(error)
+    logged = vllm_compat.worker_start_up_traceback(error_log.read_text(errors="replace"))
+    return root_cause(logged) or summarize(error)
 
 
 def _as_completion(output: Any, weight_version: int) -> Completion:
@@ -37,7 +39,10 @@ class VllmEngine:
 
     def load(self, config: EngineConfig) -> EngineReport:
         """Starts vLLM. Raises InputError if it refuses the model, the settings or the machine."""
-        options.set_environment(config)
+        self._folder = tempfile.TemporaryDirectory()
+        error_log = Path(self._folder.name, "errors.log")
+        error_log.touch()
+        options.set_environment(config, error_log)
         vllm_compat.silence_import_warnings()
         quiet_transformers()
         self.config = config
@@ -48,7 +53,7 @@ class VllmEngine:
             report = self._start()
         except Exception as error:  # vLLM's refusals share no base class
             raise InputError(
-                f"vLLM cannot start: {_refusal_reason(error)}. logger.verbose=true shows its log, "
+                f"vLLM cannot start: {_refusal_reason(error, error_log)}. logger.verbose=true shows its log, "
                 "and policy.generation.backend=transformers does without it"
             ) from None
         if options.uses_our_sampler(config):
@@ -78,12 +83,12 @@ class VllmEngine:
         """Returns a name that vLLM can load the tokenizer by, with its added tokens."""
         if not self.config.added_tokens:
             return self.config.tokenizer_name
-        self._tokenizer_folder = tempfile.TemporaryDirectory()
+        folder = f"{self._folder.name}/tokenizer"
         tokenizer = with_added_tokens(
             self.config.tokenizer_name, self.config.tokenizer_revision, self.config.added_tokens
         )
-        tokenizer.save_pretrained(self._tokenizer_folder.name)
-        return self._tokenizer_folder.name
+        tokenizer.save_pretrained(folder)
+        return folder
 
     def _sampling_params(self, request: Request, sampling: Sampling) -> Any:
         from vllm import SamplingParams

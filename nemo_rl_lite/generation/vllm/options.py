@@ -1,6 +1,8 @@
 """Turns an engine's config into vLLM's environment variables and arguments."""
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.generation.engine import EngineConfig
@@ -26,8 +28,24 @@ def is_eager(config: EngineConfig) -> bool:
     return uses_our_sampler(config) if asked is None else asked
 
 
-def set_environment(config: EngineConfig) -> None:
+def _log_errors_to(path: Path) -> None:
+    """Sends the errors of vLLM's processes to a file. Only their log says why one of them could not start."""
+    handler = {"class": "logging.FileHandler", "filename": str(path), "level": "ERROR"}
+    logger = {"handlers": ["file"], "level": "ERROR", "propagate": False}
+    settings = {
+        "version": 1,
+        "disable_existing_loggers": False,
+        "handlers": {"file": handler},
+        "loggers": {"vllm": logger},
+    }
+    path.with_suffix(".json").write_text(json.dumps(settings))
+    os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(path.with_suffix(".json")))
+
+
+def set_environment(config: EngineConfig, error_log: Path) -> None:
     """Sets vLLM's variables, which it reads when it is imported. The user's stay, but for those that we rely on."""
+    if config.generation.vllm_cfg.tensor_parallel_size > 1 and "VLLM_LOGGING_LEVEL" not in os.environ:
+        _log_errors_to(error_log)
     for name, value in (_ENV if config.on_gpu else _ENV | _CPU_ENV).items():
         os.environ.setdefault(name, value)
     if uses_our_sampler(config):

@@ -127,8 +127,8 @@ def adapter_tensors(worker: Any, adapter_id: int) -> Iterator[Tensor]:
 
 
 def reported_name(parameter_name: str) -> str:
-    """Returns the name that `load_weights` may report for a parameter: experts lie in a submodule that it omits."""
-    return parameter_name.replace(".routed_experts.", ".")
+    """Returns the name that `load_weights` may report: it omits the submodules of experts and LoRA."""
+    return parameter_name.replace(".routed_experts.", ".").replace(".base_layer.", ".")
 
 
 def split_fused(layer: nn.Module, parameter: Tensor) -> list[Tensor]:
@@ -145,6 +145,12 @@ def split_fused(layer: nn.Module, parameter: Tensor) -> list[Tensor]:
 def kv_head_replicas(layer: nn.Module) -> int:
     """Returns how many tensor-parallel ranks hold each KV head of a QKV layer: several, if ranks outnumber heads."""
     return getattr(layer, "num_kv_head_replicas", 1)
+
+
+def worker_start_up_traceback(log: str) -> str:
+    """Returns the traceback in vLLM's log of a worker process that could not start, or "" if it has none."""
+    _, marker, traceback = log.rpartition("WorkerProc failed to start")
+    return traceback if marker else ""
 
 
 def is_engine_death(error: BaseException) -> bool:
