@@ -50,6 +50,15 @@ struct Forward {
         for (long n = 0; n < queries.count(); n++) keep(queries.index(n), most[n / LANES][n % LANES], total[n / LANES][n % LANES]);
     }
 
+    // Asks for up to PANEL keys and values of a later chunk. A page may lie anywhere, so the processor cannot guess.
+    void prefetch(Keys chunk, long first, Strided<T> k, Strided<T> v) const {
+        for (long key = first; key < std::min(first + PANEL, chunk.count); key++)
+            for (long d = 0; d < width; d += 64 / sizeof(T)) {
+                __builtin_prefetch(&k(chunk.row + key, d), 0, 2);
+                __builtin_prefetch(&v(chunk.row + key, d), 0, 2);
+            }
+    }
+
     // Like `attend_panel`, bitwise, for the heads of one token, as in decoding. They would leave most of a panel
     // empty, so here the keys and then the features fill the vectors, and scores are kept as [queries, keys].
     void attend_token(const Queries& queries) const {
@@ -66,6 +75,7 @@ struct Forward {
         const Matrix words = as_words<TERMS>(Strided<T>{q + queries.index(0) * width, width, 1}, count, width, room);
         for (const Keys& chunk : chunks)
             for (long key = 0; key < chunk.count; key += PANEL) {  // the next keys' scores overwrite the padding
+                if (&chunk != &chunks.back()) prefetch((&chunk)[1], key, k, v);
                 pack_panels<TERMS>(k.from(chunk.row + key, 0).transposed(), width, std::min(PANEL, chunk.count - key), panels);
                 times_panel<TERMS>(count, PANEL, width, words, panels, scores + chunk.position - first + key, stride, Output::replace);
             }

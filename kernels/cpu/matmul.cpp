@@ -110,19 +110,23 @@ void multiply_few(long m, long n, long k, Strided<T> a, Strided<T> weight, Resul
     const long all_words = ceil_div(k, TERMS), depth = TERMS * block_size(all_words, MOST_WORDS);
     float *room = scratch(TILE_ROWS * MOST_WORDS + all_words * ceil_div(m, PANEL) * PANEL), *panels = room + TILE_ROWS * MOST_WORDS;
     pack_panels<TERMS>(a.transposed(), k, m, panels);
-    for (long end = TILE_ROWS; end < n + TILE_ROWS; end += TILE_ROWS)
-        for (long i = 0, j = std::min(end, n) - TILE_ROWS; i < m; i += PANEL) {
-            float totals[TILE_ROWS * PANEL] = {};
-            const auto tile = m - i > PANEL / 2 ? streaming_tile<VECTORS, T> : streaming_tile<VECTORS / 2, T>;
-            for (long p = 0; p < k; p += depth) {
-                const long terms = std::min(depth, k - p);
-                tile(ceil_div(terms, TERMS), as_words<TERMS>(weight.from(j, p), TILE_ROWS, terms, room),
-                     panels + i * all_words + p / TERMS * PANEL, &weight(j + TILE_ROWS, p * TILE_ROWS), totals);
+    for (long end = TILE_ROWS; end < n + TILE_ROWS; end += TILE_ROWS) {
+        const long j = std::min(end, n) - TILE_ROWS;
+        float totals[TILE_ROWS * FEW_ROWS];  // a tile for each panel
+        std::fill_n(totals, TILE_ROWS * PANEL * ceil_div(m, PANEL), 0.f);
+        for (long p = 0; p < k; p += depth) {
+            const long terms = std::min(depth, k - p);
+            const Matrix rows = as_words<TERMS>(weight.from(j, p), TILE_ROWS, terms, room);
+            for (long i = 0; i < m; i += PANEL) {
+                const auto tile = m - i > PANEL / 2 ? streaming_tile<VECTORS, T> : streaming_tile<VECTORS / 2, T>;
+                tile(ceil_div(terms, TERMS), rows, panels + i * all_words + p / TERMS * PANEL,
+                     &weight(j + TILE_ROWS, p * TILE_ROWS), totals + i * TILE_ROWS);
             }
-            for (long row = 0; row < std::min(PANEL, m - i); row++)
-                for (long column = 0; column < TILE_ROWS; column++)
-                    c[(i + row) * c_row + j + column] = narrow<Result>(totals[column * PANEL + row]);
         }
+        for (long i = 0; i < m; i++)
+            for (long column = 0; column < TILE_ROWS; column++)
+                c[i * c_row + j + column] = narrow<Result>(totals[(i / PANEL * TILE_ROWS + column) * PANEL + i % PANEL]);
+    }
 }
 
 // Computes c[m, n] = a[m, k] @ b[k, n], or for an fp32 c += with `add`. a and b each have a stride of 1, and no size is 0.

@@ -75,7 +75,7 @@ def test_a_probe_that_differs_turns_the_check_off_or_is_refused(tiny_model, tmp_
     assert metrics["train/sampler_must_be_exact"] == 0 < metrics["train/sampler_mismatched_tokens"]
     assert "of a probe's 12 logprobs differ" in " ".join(capsys.readouterr().out.split())
     config = grpo_config(tiny_model("llama"), tmp_path / "new", "policy.generation.exact=true")
-    with pytest.raises(InputError, match="exact=true cannot hold: .* logprobs differ"), start_grpo(config):
+    with pytest.raises(InputError, match=r"exact=true cannot hold: .* logprobs differ"), start_grpo(config):
         pass
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -97,13 +98,16 @@ def supports(*tensors: Tensor) -> bool:
 
 
 def _c_value(argument: Tensor | int | float | None) -> ctypes.c_void_p | ctypes.c_float | ctypes.c_long:
-    if argument is None:
-        return ctypes.c_void_p()
-    if isinstance(argument, Tensor):
-        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, int):  # first, since most are, and a check for a tensor is slow
+        return ctypes.c_long(argument)
     if isinstance(argument, float):
         return ctypes.c_float(argument)
-    return ctypes.c_long(argument)
+    return ctypes.c_void_p(None if argument is None else argument.data_ptr())
+
+
+@functools.cache
+def _kernel(library: ctypes.CDLL, name: str) -> Callable[..., None]:
+    return _Kernel.in_dll(library, name)
 
 
 def call(kernel: str, *arguments: Tensor | int | float | None) -> None:
@@ -111,7 +115,7 @@ def call(kernel: str, *arguments: Tensor | int | float | None) -> None:
     values = [_c_value(argument) for argument in (torch.get_num_threads(), *arguments)]
     library = _library()
     assert not isinstance(library, str), library
-    function = _Kernel.in_dll(library, kernel)
+    function = _kernel(library, kernel)
     profiler_range = torch.profiler.record_function(kernel) if profiler_is_enabled() else nullcontext()
     with profiler_range:
         function(*values)
