@@ -12,7 +12,13 @@ if TYPE_CHECKING:
     from nemo_rl_lite.runner.api import Result, evaluate, run
     from nemo_rl_lite.runner.reports import write_report
     from nemo_rl_lite.utils.errors import InputError, RunError
-    from nemo_rl_lite.utils.user_code import register_environment, register_loss, register_reward
+    from nemo_rl_lite.utils.user_code import (
+        register_agent,
+        register_environment,
+        register_loss,
+        register_reward,
+        register_tool,
+    )
 
 __all__ = [
     "AlgorithmSettings",
@@ -24,16 +30,18 @@ __all__ = [
     "evaluate",
     "load_config",
     "math_reward",
+    "register_agent",
     "register_algorithm",
     "register_environment",
     "register_loss",
     "register_reward",
+    "register_tool",
     "run",
     "write_report",
 ]
 _HOMES = {
     "utils.errors": ("InputError", "RunError"),
-    "utils.user_code": ("register_environment", "register_loss", "register_reward"),
+    "utils.user_code": ("register_agent", "register_environment", "register_loss", "register_reward", "register_tool"),
     "loss": ("LossInput", "LossOutput"),
     "rollout.rewards.builtin": ("math_reward",),
     "runner.reports": ("write_report",),

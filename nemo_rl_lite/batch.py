@@ -1,16 +1,21 @@
 """Groups of token sequences, and the packs (micro-batches) that hold them with no padding and each prompt once."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 NO_TOKEN = -1  # may end a continuation, so that the hidden state of its last real token is read
 MIN_SHARED_TOKENS = 8  # a shorter common prefix is not worth a segment's overhead
+
+# Lists or arrays. A rollout's tokens stay arrays from the engine to the pack.
+Tokens = Sequence[int] | np.ndarray
+Mask = Sequence[bool] | np.ndarray
+Values = Sequence[float] | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -18,10 +23,11 @@ class Group:
     """A prompt and its continuations. Each continuation has at least one scored token."""
 
     prompt: Sequence[int]
-    continuations: Sequence[Sequence[int]]
-    masks: Sequence[Sequence[bool]] | None = None  # which tokens of each continuation are scored; None is all
+    continuations: Sequence[Tokens]
+    masks: Sequence[Mask] | None = None  # which tokens of each continuation are scored; None is all
     separable: bool = False  # whether the loss lets its continuations lie in different packs
-    values: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)  # for the loss, by scored token
+    values: Mapping[str, Sequence[Values]] = field(default_factory=dict)  # for the loss, by scored token
+    branches: bool = False  # whether continuations may begin alike, and are packed as a prefix tree
 
     def select(self, chosen: Sequence[int]) -> "Group":
         """Returns the group with only these of its continuations."""
@@ -32,7 +38,7 @@ class Group:
             values={name: [values[index] for index in chosen] for name, values in self.values.items()},
         )
 
-    def with_values(self, name: str, values: Sequence[Sequence[float]]) -> "Group":
+    def with_values(self, name: str, values: Sequence[Values]) -> "Group":
         """Returns the group with one more value for each scored token of each continuation."""
         return replace(self, values={**self.values, name: values})
 
@@ -44,7 +50,7 @@ class Group:
     @property
     def scored_lengths(self) -> list[int]:
         if self.masks:
-            return [int(sum(mask)) for mask in self.masks]
+            return [int(np.count_nonzero(mask)) for mask in self.masks]
         return [len(continuation) for continuation in self.continuations]
 
     @property
@@ -123,7 +129,9 @@ class Pack:
         return torch.stack([tokens[0] for tokens in self.split_by_sequence(self.values[name])])
 
 
-def common_prefix_length(prompts: Sequence[Sequence[int]]) -> int:
+def common_prefix_length(prompts: Sequence[Tokens]) -> int:
+    if len(prompts) == 1:
+        return len(prompts[0])
     length = 0
     for tokens in zip(*prompts, strict=False):
         if len(set(tokens)) > 1:
@@ -132,77 +140,94 @@ def common_prefix_length(prompts: Sequence[Sequence[int]]) -> int:
     return length
 
 
-class _PromptEnd(NamedTuple):
-    segment: int
-    token: int  # an index into the pack
+class _Placed(NamedTuple):
+    """Where a run of tokens lies in a pack."""
+
+    segment: int | None  # its last
+    indices: np.ndarray
+
+
+def _joined(parts: Iterable[Tokens | Mask | Values], dtype: type) -> np.ndarray:
+    arrays = [part if isinstance(part, np.ndarray) else np.fromiter(part, dtype) for part in parts]
+    return np.concatenate(arrays, dtype=dtype, casting="same_kind")
 
 
 @dataclass
 class _PackBuilder:
-    ids: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
+    ids: list[Tokens] = field(default_factory=list)
+    positions: list[np.ndarray] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    length: int = 0
 
-    def add(self, tokens: Sequence[int], parent: int | None = None, first_position: int = 0) -> range:
-        """Appends a segment, and returns its tokens' indices."""
-        start = len(self.ids)
-        self.ids.extend(tokens)
-        self.positions.extend(range(first_position, first_position + len(tokens)))
-        if len(tokens):
-            self.segments.append(Segment(len(tokens), parent))
-        return range(start, len(self.ids))
+    def add(self, tokens: Tokens, parent: int | None = None, first_position: int = 0) -> _Placed:
+        """Appends a segment, unless there is no token."""
+        indices = np.arange(self.length, self.length + len(tokens))
+        if not len(tokens):
+            return _Placed(parent, indices)
+        self.ids.append(tokens)
+        self.positions.append(np.arange(first_position, first_position + len(tokens)))
+        self.segments.append(Segment(len(tokens), parent))
+        self.length += len(tokens)
+        return _Placed(len(self.segments) - 1, indices)
 
-    def add_prompts(self, prompts: Sequence[Sequence[int]]) -> dict[int, _PromptEnd]:
-        """Appends the prompts as a prefix tree, so that a common system prompt is stored once too."""
-        ends = {}
-        branches: list[tuple[Sequence[int], int | None, int]] = [(range(len(prompts)), None, 0)]
-        for members, parent, start in branches:  # the list grows as it is read
+    def add_tree(self, sequences: Sequence[Tokens], root: int | None = None, first_position: int = 0) -> list[_Placed]:
+        """Appends sequences as a prefix tree, so that what several begin with is stored once."""
+        placed = [_Placed(root, np.arange(0))] * len(sequences)
+        branches: list[tuple[Sequence[int], int]] = [(range(len(sequences)), 0)]
+        for members, start in branches:  # the list grows as it is read
             by_prefix = defaultdict(list)
             for index in members:
-                by_prefix[tuple(prompts[index][start : start + MIN_SHARED_TOKENS])].append(index)
+                if len(sequences[index]) > start:
+                    by_prefix[tuple(sequences[index][start : start + MIN_SHARED_TOKENS])].append(index)
             for indices in by_prefix.values():
-                stop = start + common_prefix_length([prompts[index][start:] for index in indices])
-                segment = len(self.segments)
-                added = self.add(prompts[indices[0]][start:stop], parent, start)
-                ends.update(dict.fromkeys(indices, _PromptEnd(segment, added[-1])))
-                longer = [index for index in indices if len(prompts[index]) > stop]
-                branches.append((longer, segment, stop))
-        return ends
+                stop = start + common_prefix_length([sequences[index][start:] for index in indices])
+                before = placed[indices[0]]
+                added = self.add(sequences[indices[0]][start:stop], before.segment, first_position + start)
+                so_far = _Placed(added.segment, np.concatenate([before.indices, added.indices]))
+                for index in indices:
+                    placed[index] = so_far
+                branches.append((indices, stop))
+        return placed
+
+    def add_sharing_prompts(self, groups: Sequence[Group]) -> Iterator[np.ndarray]:
+        """Appends the groups, and yields each continuation's predictors."""
+        for group, prompt in zip(groups, self.add_tree([group.prompt for group in groups]), strict=True):
+            inputs = [continuation[:-1] for continuation in group.continuations]  # the last token predicts nothing
+            if group.branches:
+                placed = self.add_tree(inputs, prompt.segment, len(group.prompt))
+            else:
+                placed = [self.add(tokens, prompt.segment, len(group.prompt)) for tokens in inputs]
+            yield from (np.concatenate([prompt.indices[-1:], own.indices]) for own in placed)
+
+    def add_whole_sequences(self, groups: Sequence[Group]) -> Iterator[np.ndarray]:
+        """Appends each sequence as one segment, and yields its predictors."""
+        for group in groups:
+            for continuation in group.continuations:
+                inputs = continuation[:-1] if continuation[-1] == NO_TOKEN else continuation
+                added = self.add(_joined([group.prompt, inputs], np.int64))
+                yield added.indices[len(group.prompt) - 1 :][: len(continuation)]
 
 
-def _scored_flags(group: Group) -> Iterator[bool]:
-    masks = group.masks or [[True] * len(tokens) for tokens in group.continuations]
-    return chain.from_iterable(masks)
+def _masks(group: Group) -> Sequence[Mask]:
+    return group.masks or [np.ones(len(tokens), bool) for tokens in group.continuations]
 
 
 def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
     """Lays groups end to end. Without `share_prompts`, each segment is one whole sequence."""
     builder = _PackBuilder()
-    ends = builder.add_prompts([group.prompt for group in groups]) if share_prompts else {}
-    predictors: list[int] = []
-    for index, group in enumerate(groups):
-        for continuation in group.continuations:
-            if share_prompts:
-                inputs = continuation[:-1]  # the last token predicts nothing
-                added = builder.add(inputs, ends[index].segment, len(group.prompt))
-                predictors += [ends[index].token, *added]
-            else:
-                inputs = continuation[:-1] if continuation[-1] == NO_TOKEN else continuation
-                added = builder.add([*group.prompt, *inputs])
-                predictors += added[len(group.prompt) - 1 :][: len(continuation)]
-
-    targets = [token for group in groups for continuation in group.continuations for token in continuation]
-    scored = [flag for group in groups for flag in _scored_flags(group)]
+    add = builder.add_sharing_prompts if share_prompts else builder.add_whole_sequences
+    predictors = _joined(add(groups), np.int64)
+    targets = _joined((tokens for group in groups for tokens in group.continuations), np.int64)
+    scored = _joined((mask for group in groups for mask in _masks(group)), bool)
     values = {}
     for name in groups[0].values:
-        flat = [value for group in groups for value in chain(*group.values[name])]
-        values[name] = torch.tensor(flat, dtype=torch.float32)
+        values[name] = torch.from_numpy(_joined((own for group in groups for own in group.values[name]), np.float32))
     return Pack(
-        input_ids=torch.tensor(builder.ids),
-        position_ids=torch.tensor(builder.positions),
+        input_ids=torch.from_numpy(_joined(builder.ids, np.int64)),
+        position_ids=torch.from_numpy(_joined(builder.positions, np.int64)),
         segments=tuple(builder.segments),
-        predictors=torch.tensor(list(compress(predictors, scored))),
-        targets=torch.tensor(list(compress(targets, scored))),
+        predictors=torch.from_numpy(predictors[scored]),
+        targets=torch.from_numpy(targets[scored]),
         scored_lengths=tuple(length for group in groups for length in group.scored_lengths),
         values=values,
     )

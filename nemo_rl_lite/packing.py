@@ -1,12 +1,33 @@
 """Splits a global batch into packs within a token budget, equally many for each data-parallel rank."""
 
+import functools
 import heapq
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nemo_rl_lite.batch import MIN_SHARED_TOKENS, Group, Member, Pack, build_pack, common_prefix_length
+
+CHUNK_PACKS = 16  # that a rank is sent at a time, which bounds the driver's memory and the length of a call
+Recipe = Callable[[], Pack]
+
+
+class Packs(Sequence[Pack]):
+    """One rank's packs. Those after the first chunk are built only when they are read, and are not kept."""
+
+    def __init__(self, recipes: list[Recipe]) -> None:
+        self._recipes = recipes
+        self._first = [build() for build in recipes[:CHUNK_PACKS]]
+
+    def __len__(self) -> int:
+        return len(self._recipes)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        return self._first[chosen] if chosen < len(self._first) else self._recipes[chosen]()
 
 
 class _Part(NamedTuple):
@@ -72,10 +93,16 @@ def _balance(sizes: list[int], ranks: int, max_tokens: int, max_groups: int) -> 
         per_rank += 1 + per_rank // 16
 
 
-def _filler(like: Group, share_prompts: bool) -> Pack:
+def _build(parts: list[_Part], share_prompts: bool, needs_backward: bool) -> Pack:
+    pack = build_pack([part.group for part in parts], share_prompts)
+    members = tuple(member for part in parts for member in part.members)
+    return replace(pack, members=members, needs_backward=needs_backward)
+
+
+def _filler(like: Group, share_prompts: bool, needs_backward: bool = True) -> Pack:
     token = like.prompt[:1]
     group = Group(token, [token] * len(like.continuations))
-    return replace(build_pack([group], share_prompts), is_filler=True)
+    return replace(build_pack([group], share_prompts), is_filler=True, needs_backward=needs_backward)
 
 
 def plan_packs(
@@ -85,7 +112,7 @@ def plan_packs(
     max_groups: int | None = None,
     share_prompts: bool = True,
     without_gradient: Collection[int] = (),
-) -> list[list[Pack]]:
+) -> list[Packs]:
     """Returns each rank's packs. Every forward is a collective, so a rank with too few gets filler.
 
     The groups at the indices `without_gradient` come last, in packs of their own that need no backward pass.
@@ -97,17 +124,18 @@ def plan_packs(
     untrained = [part for part in parts if part.members[0].group in without_gradient]
 
     if trained:
-        packs = _pack(trained, ranks, max_tokens, max_groups, share_prompts)
+        recipes = _pack(trained, ranks, max_tokens, max_groups, share_prompts, needs_backward=True)
     else:  # the optimizer still steps, on a gradient of zeros
-        packs = [_filler(parts[0].group, share_prompts)] * ranks
+        recipes = [functools.partial(_filler, parts[0].group, share_prompts)] * ranks
     if untrained:
-        for pack in _pack(untrained, ranks, max_tokens, max_groups, share_prompts):
-            packs.append(replace(pack, needs_backward=False))
-    return [packs[rank::ranks] for rank in range(ranks)]
+        recipes += _pack(untrained, ranks, max_tokens, max_groups, share_prompts, needs_backward=False)
+    return [Packs(recipes[rank::ranks]) for rank in range(ranks)]
 
 
-def _pack(parts: list[_Part], ranks: int, max_tokens: int, max_groups: int, share_prompts: bool) -> list[Pack]:
-    """Returns a multiple of `ranks` packs, the heaviest first."""
+def _pack(
+    parts: list[_Part], ranks: int, max_tokens: int, max_groups: int, share_prompts: bool, needs_backward: bool
+) -> list[Recipe]:
+    """Plans a multiple of `ranks` packs, the heaviest first."""
     shared = common_prefix_length([part.group.prompt for part in parts])  # stored once in each pack
     if not (share_prompts and MIN_SHARED_TOKENS <= shared < max_tokens):
         shared = 0
@@ -116,13 +144,11 @@ def _pack(parts: list[_Part], ranks: int, max_tokens: int, max_groups: int, shar
         inputs = sum(len(tokens) - 1 for tokens in group.continuations)
         sizes.append(len(group.prompt) - shared + inputs)
 
-    filler = _filler(parts[0].group, share_prompts)
-    packs = []
+    recipes: list[Recipe] = []
     for indices in _balance(sizes, ranks, max_tokens - shared, max_groups):
-        if not indices:
-            packs.append(filler)
-            continue
-        pack = build_pack([parts[index].group for index in indices], share_prompts)
-        members = tuple(member for index in indices for member in parts[index].members)
-        packs.append(replace(pack, members=members))
-    return packs
+        if indices:
+            own = [parts[index] for index in indices]
+            recipes.append(functools.partial(_build, own, share_prompts, needs_backward))
+        else:
+            recipes.append(functools.partial(_filler, parts[0].group, share_prompts, needs_backward))
+    return recipes

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from torch import Tensor
+
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.algorithms.reference import check_exact_reference, find_other_reference, load_other_reference
 from nemo_rl_lite.batch import Group
@@ -75,6 +77,9 @@ class Algorithm(ABC, Generic[Config]):
         self.policy = self.load_policy(cluster, None)
         self.policy.attach(REFERENCE_LOGPROBS, reference)
 
+    def stop(self) -> None:
+        """Ends what `start` began beside the workers, even if that failed."""
+
     def load_policy(self, cluster: Cluster, reference: Reference, batch_invariant: bool = False) -> Model:
         config = self.job.config  # which has the pinned revision
         encoder = self.job.encoder
@@ -117,6 +122,10 @@ class Algorithm(ABC, Generic[Config]):
 
     def state(self) -> dict[str, Any]:
         """Returns what a checkpoint must hold beside the policy, in values that JSON can."""
+        return {}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns the part of that state which is too large for JSON."""
         return {}
 
     def resume(self, checkpoint: Checkpoint) -> None:

@@ -1,8 +1,10 @@
 """What algorithms that sample from their policy share: the sampler, rewards, refits and the mismatch check."""
 
+import json
+import sys
 import time
 from collections.abc import Sequence
-from statistics import fmean
+from contextlib import ExitStack
 from typing import ClassVar
 
 from nemo_rl_lite.algorithms.base import Algorithm, Config, StepResult
@@ -18,14 +20,16 @@ from nemo_rl_lite.generation.exactness import KEY, refuse_if_required, settings_
 from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.diagnosis import explain, split_error
-from nemo_rl_lite.rollout.episodes import Episode, Rollouts, find_environment
 from nemo_rl_lite.rollout.exactness import probe_sampler
 from nemo_rl_lite.rollout.prompts import PromptBuilder
 from nemo_rl_lite.rollout.rewards.builtin import COMPARING
-from nemo_rl_lite.rollout.rewards.weighted import WeightedRewards
-from nemo_rl_lite.rollout.summary import episode_metrics
+from nemo_rl_lite.rollout.rollouts import RolloutPlan, Rollouts
+from nemo_rl_lite.rollout.summary import accuracy_metrics, episode_metrics, logged_samples
+from nemo_rl_lite.rollout.tools import tool_schemas
+from nemo_rl_lite.tracking.run_folder import save_evaluated_samples
 from nemo_rl_lite.tracking.verdict import LOGPROB_ERROR, has_high_logprob_error, judge_exact_sampler
-from nemo_rl_lite.utils.errors import RunError, WorkerLost, summarize
+from nemo_rl_lite.utils.errors import InputError, RunError, WorkerLost, summarize
+from nemo_rl_lite.utils.event_loop import run_until
 from nemo_rl_lite.utils.terminal import say, warn
 
 GREEDY = Sampling(temperature=0)
@@ -48,20 +52,27 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         self._generation = config.generation
         refuse_if_required(self._generation, settings_obstacle(config.policy, self._generation))
         self._count = generations_per_prompt
-        self._rewards = WeightedRewards(_settings(config), config.algorithm)
-        self._environment = find_environment(_settings(config), config.algorithm)
+        self._settings = _settings(config)
+        if self._settings.reward_workers and config.cluster.launcher == "local":
+            raise InputError(f"{config.algorithm}.reward_workers are Ray actors, and need cluster.launcher=ray")
+        self.rollouts = Rollouts(self._settings, config.algorithm)
         self.sampling = Sampling(self._generation.temperature, self._generation.top_p, self._generation.top_k)
+        self._started = ExitStack()
 
     @classmethod
     def group_builder(cls, config: Config) -> PromptBuilder:
-        needs_answers = any(name in COMPARING for name in _settings(config).rewards)
-        return PromptBuilder(config.algorithm, needs_answers)
+        settings = _settings(config)
+        needs_answers = any(name in COMPARING for name in settings.rewards) and not settings.agent
+        return PromptBuilder(config.algorithm, needs_answers, json.dumps(tool_schemas(settings, config.algorithm)))
 
     def prepare(self, job: Job) -> None:
         self.engine_spec = choose_engines(self.config.cluster, self._generation, self.config.overlaps_sampling)
+        self.rollouts.prepare(
+            job.encoder, self.config.policy.tokenizer.response_template, job.max_length, job.total_steps
+        )
         if not job.evaluates:
-            self._rewards.check_answers(job.dataset.train)
-        self._rewards.check_answers(job.dataset.validation)
+            self.rollouts.rewards.check_data(job.dataset.train)
+        self.rollouts.rewards.check_data(job.dataset.validation)
 
     def start(self, job: Job, cluster: Cluster) -> None:
         assert cluster.engines
@@ -72,10 +83,11 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         obstacle = obstacle or self.policy.report.invariance_obstacle
         refuse_if_required(self._generation, obstacle)
         most_tokens = None if job.evaluates else self._most_tokens(job)
-        self.sampler = Sampler(cluster.engines, self.policy, job.max_length, job.encoder.stop_ids, most_tokens)
+        self.sampler = Sampler(
+            cluster.engines, self.policy, job.max_length, job.encoder.stop_ids, most_tokens, bool(self._settings.agent)
+        )
+        self._started.callback(self.sampler.dispatcher.close)
         say(f"Stop tokens: {', '.join(repr(job.encoder.decode([token])) for token in job.encoder.stop_ids)}")
-        settings = _settings(self.config)
-        self.rollouts = Rollouts(settings, self.sampler, job.encoder, job.max_length, self._rewards, self._environment)
         self._has_explained = False
         self.refit(version=0)
         self._stop_if_mismatched()
@@ -84,6 +96,24 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         self.is_exact = obstacle is None
         if obstacle:
             say(f"Exact sampler: off, since {obstacle}")
+        self.rollouts.start(self.sampler, self.policy, cluster.start_pool, self.config.examples_per_step * self._count)
+        self._started.callback(self.rollouts.stop)
+        self._choose_pace(cluster.workers.on_gpus)
+
+    def stop(self) -> None:
+        self._started.close()
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether the same command could give the same bits, as far as the algorithm's own timing goes."""
+        return True
+
+    def _choose_pace(self, on_gpus: bool) -> None:
+        """Keeps episodes in lockstep where that is what makes the run repeat."""
+        is_deterministic = self.config.policy.deterministic or not on_gpus
+        self.rollouts.lockstep = self.may_repeat and is_deterministic and not (self.is_exact or self._settings.agent)
+        if self.rollouts.lockstep and (self._settings.turn_limit > 1 or self.sampler.replicas > 1):
+            say("Episodes: take their turns together, so that the run repeats although the sampler is not exact")
 
     def _probe(self) -> str | None:
         """Compares the sampler's logprobs with the trainer's on a few tokens. Returns how they differ, if they do."""
@@ -101,7 +131,7 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         """Returns the most tokens in a step's episodes, counting a prompt once if the engines share it."""
         prompt = int(job.dataset.train.column("length").max())
         reply = job.max_length - prompt
-        if not self._environment:
+        if self._settings.turn_limit == 1:
             reply = min(reply, self._generation.max_new_tokens)
         copies = 1 if self._generation.vllm_cfg.enable_prefix_caching else self._count
         return self.config.examples_per_step * (copies * prompt + self._count * (reply + CPU_PAGE_TOKENS))
@@ -115,26 +145,31 @@ class OnPolicyAlgorithm(Algorithm[Config]):
     def look_ahead(self, examples: list[Prompt]) -> None:
         """Does nothing, since the packs hold what is yet to be sampled."""
 
-    def sample(self, step: int, prompts: Sequence[Prompt], attempt: int = 0) -> list[list[Episode]]:
-        """Samples a group of episodes for each prompt. Each attempt at a step has seeds of its own."""
-        return self.rollouts.sample((step, attempt), prompts, self._count, self.sampling)
+    def plan(
+        self, step: int, prompts: Sequence[Prompt], attempt: int = 0, kept_texts: int = sys.maxsize
+    ) -> RolloutPlan:
+        """Plans a group of episodes for each prompt. Each attempt at a step has seeds of its own."""
+        title = f"Rollout of step {step}"
+        return RolloutPlan(title, (step, attempt), prompts, self._count, self.sampling, step - 1, kept_texts)
 
-    def reward(self, episodes: list[list[Episode]]) -> None:
-        self.rollouts.reward(episodes)
-
-    def refit(self, version: int) -> float:
+    def refit(self, version: int, in_flight: bool = False) -> float:
         """Sends the policy's weights to the engines, and returns the seconds taken. `check` stops a faulty one."""
         started = time.perf_counter()
-        self.mismatched = self.sampler.refit(version)
+        self.mismatched = self.sampler.refit(version, in_flight)
         return time.perf_counter() - started
 
     def validate(self, step: int, examples: Sequence[Prompt]) -> Metrics:
-        groups = self.rollouts.sample((step,), examples, 1, GREEDY)
-        self.reward(groups)
-        episodes = [episode for (episode,) in groups]
-        first_reward = self._rewards.names[0]
-        accuracy = fmean(episode.reward.parts[first_reward] >= 1 for episode in episodes)
-        return episode_metrics(episodes) | {"accuracy": accuracy, "num_valid_samples": len(episodes)}
+        count = self._settings.num_val_generations_per_prompt
+        plan = RolloutPlan("Validation", (step,), examples, count, self.sampling if count > 1 else GREEDY, step)
+        groups = run_until(self.rollouts.run(plan))
+        episodes = [episode for group in groups for episode in group]
+        samples = logged_samples(groups, len(episodes), self.job.encoder)
+        if self.job.evaluates:
+            say(f"Completions: {save_evaluated_samples(self.job.folder, self.config.algorithm, samples)}")
+        else:
+            self.job.folder.log_validation_samples(step, samples)
+        first_reward = next(iter(self.rollouts.rewards.names), None)
+        return episode_metrics(episodes) | accuracy_metrics(groups, first_reward) | {"num_valid_samples": len(episodes)}
 
     def check(self, step: int, result: StepResult) -> None:
         self._stop_if_mismatched()
@@ -147,7 +182,10 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         timeouts = result.metrics["train/reward_timeouts"]
         if timeouts:
             key = f"{self.config.algorithm}.reward_timeout_seconds"
-            say(f"Step {step}: {timeouts} call(s) passed {key}, and scored 0 or ended an episode")
+            say(f"Step {step}: {timeouts} call(s) passed {key}")
+        masked = result.metrics.get("train/masked_samples")
+        if masked:
+            say(f"Step {step}: {masked} sample(s) have no reward, and are left out of the loss and the baseline")
         if has_high_logprob_error(self.config, result.metrics) and not self._has_explained:
             self._has_explained = True
             self._explain_mismatch(step, result.metrics)
@@ -157,9 +195,9 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         limit = self.config.logprob_error_limit
         warning = f"at step {step}, token_mult_prob_error is {metrics[LOGPROB_ERROR]:.7g}, over {limit:g}."
         error = metrics["train/refit_logprob_mean_abs_error"]
-        prompts = self.job.examples(step)
+        plan = self.plan(step, self.job.examples(step))
         try:
-            split = split_error(error, self.policy, self.rollouts, (step, 0), prompts, self._count, self.sampling)
+            split = split_error(error, self.policy, self.rollouts, plan)
         except WorkerLost:
             raise
         except Exception as failure:  # a warning must not end the run, whatever stopped the measurement

@@ -19,9 +19,10 @@ from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.files import partial_path, publish_folder, remove_folder
 from nemo_rl_lite.utils.terminal import say, warn
 
-FORMAT = 1
+FORMAT = 2
 STATE = "state.json"
 CHECKSUMS = "SHA256SUMS"
+ALGORITHM_TENSORS = "algorithm.safetensors"
 
 Hasher = Callable[[list[Path]], list[str | OSError]]  # like `checksums_of`; the workers' one shares the work
 
@@ -39,6 +40,10 @@ class Checkpoint:
     @property
     def tensor_files(self) -> list[Path]:
         return [self.path / file_name(rank) for rank in range(self.state["ranks"])]
+
+    @property
+    def has_algorithm_tensors(self) -> bool:
+        return self.state.get("has_algorithm_tensors", False)
 
 
 class _Damaged(Exception):
@@ -68,10 +73,11 @@ def _open_verified(path: Path, hasher: Hasher | None) -> Checkpoint:
         state = json.loads((path / STATE).read_bytes())
         check_format(state, path)
         checkpoint = Checkpoint(path, state)
-        size = sum(file.stat().st_size for file in checkpoint.tensor_files)  # also finds a missing file
+        files = checkpoint.tensor_files + [path / ALGORITHM_TENSORS] * checkpoint.has_algorithm_tensors
+        size = sum(file.stat().st_size for file in files)  # also finds a missing file
         if hasher:
             say(f"Verifying the {size / 2**30:.3g} GiB of {path}")
-            _verify(path, checkpoint.tensor_files, hasher)
+            _verify(path, files, hasher)
     except OSError as error:
         raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
     return checkpoint
@@ -131,12 +137,18 @@ class CheckpointStore:
         partial.mkdir(parents=True)
         return partial
 
-    def commit(self, partial: Path, state: dict[str, Any], checksums: list[str]) -> Path:
-        """Adds the state and the checksums, one for each rank, to a partial folder, and renames it to step_N."""
-        content = json.dumps({"format": FORMAT, "ranks": len(checksums), **state}).encode()
+    def commit(self, partial: Path, state: dict[str, Any], checksums: list[str], algorithms: str | None = None) -> Path:
+        """Adds the state and the checksums to a partial folder, and renames it to step_N.
+
+        There is a checksum for each rank's file, and `algorithms` is that of the algorithm's tensors, if it has any.
+        """
+        header = {"format": FORMAT, "ranks": len(checksums), "has_algorithm_tensors": algorithms is not None}
+        content = json.dumps(header | state).encode()
         (partial / STATE).write_bytes(content)
 
         by_name = {file_name(rank): checksum for rank, checksum in enumerate(checksums)}
+        if algorithms:
+            by_name[ALGORITHM_TENSORS] = algorithms
         by_name[STATE] = hashlib.sha256(content).hexdigest()
         lines = [f"{checksum}  {name}\n" for name, checksum in by_name.items()]
         (partial / CHECKSUMS).write_text("".join(lines))

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from nemo_rl_lite.workers.functions import FunctionRunner, Functions
+
+StartPool = Callable[[Functions, int], FunctionRunner]  # starts that many reward workers
 Worker = TypeVar("Worker")
 Own = TypeVar("Own")
 Result = TypeVar("Result")
@@ -40,6 +43,10 @@ class WorkerGroup(ABC, Generic[Worker]):
     def start(self, call: Call) -> Callable[[], list[Any]]:
         """Starts a call on every worker, and returns a function that waits for the results."""
 
+    @abstractmethod
+    def member(self, rank: int) -> "WorkerGroup[Worker]":
+        """Returns a group of that worker alone, which a thread may call while others call other members."""
+
     def submit(
         self,
         method: Callable[Concatenate[Worker, Arguments], Result],
@@ -59,6 +66,16 @@ class WorkerGroup(ABC, Generic[Worker]):
         wait = self.submit(method, *args, **kwargs)
         return wait()
 
+    def submit_each(
+        self,
+        method: Callable[Concatenate[Worker, Own, Arguments], Result],
+        each: Sequence[Own],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Callable[[], list[Result]]:
+        """Like `submit`, with `each[rank]` as the method's first argument."""
+        return self.start(Call(method, [(own, *args) for own in each], kwargs))
+
     def scatter(
         self,
         method: Callable[Concatenate[Worker, Own, Arguments], Result],
@@ -67,7 +84,7 @@ class WorkerGroup(ABC, Generic[Worker]):
         **kwargs: Arguments.kwargs,
     ) -> list[Result]:
         """Calls a method on every worker, with `each[rank]` as its first argument."""
-        wait = self.start(Call(method, [(own, *args) for own in each], kwargs))
+        wait = self.submit_each(method, each, *args, **kwargs)
         return wait()
 
     def apply(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from nemo_rl_lite.cluster.engines import ENGINES, Engines, EngineSpec
-from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, WorkerGroup
+from nemo_rl_lite.cluster.group import FIRST_LAUNCH, Launch, StartPool, WorkerGroup
 from nemo_rl_lite.cluster.local import LocalGroup, local_workers
 from nemo_rl_lite.cluster.ray.session import ray_session
 from nemo_rl_lite.config.generation import GenerationConfig
@@ -20,6 +20,7 @@ from nemo_rl_lite.workers.refit import RefitWorker
 class Cluster(NamedTuple):
     workers: WorkerGroup[RefitWorker]
     engines: Engines | None
+    start_pool: StartPool | None = None  # None without Ray
 
 
 def choose_engines(config: ClusterConfig, generation: GenerationConfig, overlapped: bool = False) -> EngineSpec:
@@ -64,5 +65,5 @@ def start_cluster(
     with ray_session(config.address) as where:
         from nemo_rl_lite.cluster.ray.actors import ray_actors
 
-        with ray_actors(config, spec, where, launch) as (workers, engines):
-            yield Cluster(workers, engines)
+        with ray_actors(config, spec, where, launch) as started:
+            yield Cluster(*started)

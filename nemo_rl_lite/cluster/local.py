@@ -23,6 +23,9 @@ class LocalGroup(WorkerGroup[Worker]):
         self.per_node = 1
         self.on_gpus = on_gpus
 
+    def member(self, rank: int) -> "LocalGroup[Worker]":
+        return self
+
     def start(self, call: Call) -> Callable[[], list[Any]]:
         function = getattr(type(self.worker), call.function.__name__) if call.is_method else call.function
         try:

@@ -7,7 +7,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -18,11 +17,11 @@ from nemo_rl_lite.batch import Group, Member, Pack, Totals
 from nemo_rl_lite.cluster.group import WorkerGroup
 from nemo_rl_lite.config.schema import PolicyConfig, Reference
 from nemo_rl_lite.loss import REFERENCE_LOGPROBS, LossFunction
-from nemo_rl_lite.model.heads import LOGPROBS, Head
+from nemo_rl_lite.model.heads import LOGPROBS, Head, LogprobHead
 from nemo_rl_lite.model.pretrained import absolute_name, load_model_config
 from nemo_rl_lite.model.transforms.fp8_scaling import ROLES
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
-from nemo_rl_lite.packing import plan_packs
+from nemo_rl_lite.packing import CHUNK_PACKS, Packs, plan_packs
 from nemo_rl_lite.parallel.dims import check_sizes
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say
@@ -31,7 +30,7 @@ from nemo_rl_lite.workers.refit import RefitWorker
 from nemo_rl_lite.workers.trainer import BatchRequest, Shares
 
 Metrics = dict[str, float]
-Plan = list[list[Pack]]  # each data-parallel replica's packs
+Plan = list[Packs]  # each data-parallel replica's packs
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -80,12 +79,12 @@ def _combine(shares: list[Shares], totals: Totals) -> Metrics:
     return metrics
 
 
-def _by_continuation(groups: Sequence[Group], plan: Plan, tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Cuts one tensor for each pack into one for each continuation of each group."""
-    pieces: dict[Member, torch.Tensor] = {}
-    for pack, tensor in zip(chain(*plan), tensors, strict=True):
-        if not pack.is_filler:
-            pieces.update(zip(pack.members, pack.split_by_sequence(tensor), strict=True))
+def _pieces(pack: Pack, per_token: torch.Tensor) -> dict[Member, torch.Tensor]:
+    """Cuts a pack's tensor into one for each of its sequences."""
+    return {} if pack.is_filler else dict(zip(pack.members, pack.split_by_sequence(per_token), strict=True))
+
+
+def _by_continuation(groups: Sequence[Group], pieces: dict[Member, Result]) -> list[list[Result]]:
     return [
         [pieces[Member(index, continuation)] for continuation in range(len(group.continuations))]
         for index, group in enumerate(groups)
@@ -149,13 +148,22 @@ class Model:
         plan: Plan,
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
-    ) -> list[Result]:
-        """Returns one result for each replica, whose ranks all get the same packs and give the same result."""
-        each = [packs for packs in plan for _ in range(self._replica_size)]
-        return self.workers.scatter(method, each, *args, **kwargs)[:: self._replica_size]
+    ) -> Iterator[tuple[list[Pack], Result]]:
+        """Runs the plan a chunk at a time, building the next meanwhile. Yields each replica's packs and its result.
+
+        A replica's ranks all get the same packs, and give the same result.
+        """
+        chunk = [packs[:CHUNK_PACKS] for packs in plan]
+        for start in range(CHUNK_PACKS, len(plan[0]) + CHUNK_PACKS, CHUNK_PACKS):
+            each = [packs for packs in chunk for _ in range(self._replica_size)]
+            wait = self.workers.submit_each(method, each, *args, **kwargs)
+            following = [packs[start : start + CHUNK_PACKS] for packs in plan]
+            yield from zip(chunk, wait()[:: self._replica_size], strict=True)
+            chunk = following
 
     def calibrate_fp8(self, groups: Sequence[Group]) -> str:
-        return self._run(RefitWorker.calibrate_fp8, self._plan(groups), self.name, Totals.of(groups))[0]
+        each = [list(packs) for packs in self._plan(groups) for _ in range(self._replica_size)]
+        return self.workers.scatter(RefitWorker.calibrate_fp8, each, self.name, Totals.of(groups))[0]
 
     def forward(
         self, groups: Sequence[Group], head: Head[Any] = LOGPROBS, dtype: torch.dtype | None = None
@@ -164,16 +172,22 @@ class Model:
         groups = [head.prepare(group) for group in groups]
         if not groups:
             return []
-        plan = self._plan(groups)
-        outputs = list(chain(*self._run(RefitWorker.forward, plan, self.name, head, dtype)))
-        fields = [_by_continuation(groups, plan, list(tensors)) for tensors in zip(*outputs, strict=True)]
-        kind = type(outputs[0])
-        return [list(map(kind, *of_group)) for of_group in zip(*fields, strict=True)]
+        by_member: dict[Any, Any] = {}
+        for packs, outputs in self._run(RefitWorker.forward, self._plan(groups), self.name, head, dtype):
+            for pack, output in zip(packs, outputs, strict=True):
+                fields = [_pieces(pack, tensor) for tensor in output]
+                by_member |= {member: type(output)(*(field[member] for field in fields)) for member in fields[0]}
+        return _by_continuation(groups, by_member)
 
     def evaluate(self, groups: Sequence[Group], loss_fn: LossFunction, sampling: Sampling = PLAIN) -> Metrics:
         """Returns the loss and its metrics, with no backward pass."""
         groups = list(groups)
         return self._run_batch(groups, self._plan(groups), loss_fn, sampling, backward=False, keep_as=None).metrics
+
+    def with_logprobs(self, groups: Sequence[Group], key: str, sampling: Sampling) -> list[Group]:
+        """Returns the groups with this model's filtered logprobs as one more of their values."""
+        pairs = zip(groups, self.forward(groups, LogprobHead(sampling)), strict=True)
+        return [group.with_values(key, [own.filtered.numpy() for own in outputs]) for group, outputs in pairs]
 
     def forward_backward(
         self,
@@ -203,12 +217,16 @@ class Model:
     ) -> BatchResult:
         inputs = {key: name for key, name in self._inputs.items() if key not in groups[0].values}
         request = BatchRequest(loss_fn, Totals.of(groups), backward, sampling, inputs, keep_as)
-        shares = self._run(RefitWorker.run_batch, plan, self.name, request)
-        kept = [values for share in shares for values in share.kept]
-        for key in kept[0] if kept else ():
-            by_group = _by_continuation(groups, plan, [values[key] for values in kept])
-            pairs = zip(groups, by_group, strict=True)
-            groups = [group.with_values(key, [piece.tolist() for piece in pieces]) for group, pieces in pairs]
+        shares = []
+        kept: dict[str, dict[Member, torch.Tensor]] = defaultdict(dict)
+        for packs, share in self._run(RefitWorker.run_batch, plan, self.name, request):
+            shares.append(share)
+            for pack, values in zip(packs, share.kept, strict=bool(keep_as)):
+                for key, tensor in values.items():
+                    kept[key] |= _pieces(pack, tensor)
+        for key, pieces in kept.items():
+            pairs = zip(groups, _by_continuation(groups, pieces), strict=True)
+            groups = [group.with_values(key, [piece.numpy() for piece in own]) for group, own in pairs]
         return BatchResult(_combine(shares, request.totals) | {"num_valid_samples": len(groups)}, groups)
 
     def step(self, lr: float) -> Update:

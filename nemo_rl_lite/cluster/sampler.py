@@ -1,11 +1,14 @@
 """The driver's handle on the generation workers: it divides requests among them, and refits them from a model."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
+from nemo_rl_lite.cluster.dispatch import Dispatcher, Home
 from nemo_rl_lite.cluster.engines import Engines
 from nemo_rl_lite.cluster.model import Model
 from nemo_rl_lite.generation.engine import Completion, Engine, EngineConfig, Request
@@ -13,7 +16,6 @@ from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.pretrained import absolute_name
 from nemo_rl_lite.ops.linear import emulates_bf16
-from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.terminal import say, warn
 from nemo_rl_lite.workers.refit import RefitRequest, RefitWorker
 
@@ -49,11 +51,17 @@ class Sampler:
     """Samples from a model. The engines hold its weights only after a `refit`."""
 
     def __init__(
-        self, engines: Engines, policy: Model, max_length: int, stop_ids: list[int], most_tokens: int | None
+        self,
+        engines: Engines,
+        policy: Model,
+        max_length: int,
+        stop_ids: list[int],
+        most_tokens: int | None,
+        takes_stop_strings: bool = False,
     ) -> None:
         """Loads the engines, and links them to the policy.
 
-        `most_tokens`, if known, sizes vLLM's KV cache on a CPU. A call of `generate` with more only takes longer.
+        `most_tokens`, if known, sizes vLLM's KV cache on a CPU. More than that only takes longer.
         """
         self._workers = policy.workers
         self._engines = engines.group
@@ -70,10 +78,12 @@ class Sampler:
             say("Colocated: the policy and its optimizer wait in host memory while the engines sample")
 
         self._offload_policy()
-        report = self._engines.call(Engine.load, self._engine_config(policy, max_length, stop_ids, most_tokens))[0]
+        config = self._engine_config(policy, max_length, stop_ids, most_tokens)
+        report = self._engines.call(Engine.load, replace(config, takes_stop_strings=takes_stop_strings))[0]
         link = engines.new_link()
         self._open(link)
         self._plan_refit(policy, link, report.merging_reason)
+        self.dispatcher = Dispatcher(self._engines)
 
     def _engine_config(
         self, policy: Model, max_length: int, stop_ids: list[int], most_tokens: int | None
@@ -148,11 +158,19 @@ class Sampler:
     def sleep(self) -> None:
         """Hands shared GPUs back to the policy, until the next refit."""
         if self.colocated:
-            self._engines.call(Engine.sleep)
+            with self.dispatcher.paused(in_flight=False):
+                self._engines.call(Engine.sleep)
             self._workers.call(RefitWorker.onload)
 
-    def refit(self, version: int) -> list[str]:
-        """Sends the policy's weights. Returns the names of those that some engine does not hold as they were sent."""
+    def refit(self, version: int, in_flight: bool = False) -> list[str]:
+        """Sends the policy's weights. Returns the names of those that some engine does not hold as they were sent.
+
+        Replies that are under way finish first or, with `in_flight`, go on with the new weights.
+        """
+        with self.dispatcher.paused(in_flight):
+            return self._send_weights(version)
+
+    def _send_weights(self, version: int) -> list[str]:
         self._offload_policy()
         self._engines.call(Engine.begin_refit)
         is_first = not self._sent
@@ -167,10 +185,12 @@ class Sampler:
         mismatched = self._engines.call(Engine.finish_refit, version, self._sent)
         return list(dict.fromkeys(name for names in mismatched for name in names))
 
-    def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool = True) -> list[Completion]:
-        """Samples a completion for each request. Neighbours share a replica, which computes their prompt once."""
-        replicas = self.replicas
-        bounds = [len(requests) * replica // replicas for replica in range(replicas + 1)]
-        shares = [requests[start:stop] for start, stop in pairwise(bounds)]
-        results = self._engines.scatter(Engine.generate, shares, sampling, use_cache)
-        return [completion for completions in results for completion in completions]
+    def submit_evenly(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        """Gives each replica an even run of the requests, so that the same ones always share a batch."""
+        bounds = [len(requests) * replica // self.replicas for replica in range(self.replicas + 1)]
+        homes = [Home(replica) for replica, (start, stop) in enumerate(pairwise(bounds)) for _ in range(start, stop)]
+        return self.dispatcher.submit(requests, homes)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        """Samples a completion for each request, and waits for them all."""
+        return [future.result() for future in self.submit_evenly(requests)]

@@ -12,7 +12,7 @@ NEMO_RL = {
     r"(dpo|sft|kto|grpo)\.val_(global_|micro_)?batch_size": _PACKS,
     r"(dpo|sft|kto|grpo)\.val_at_end": "drop it: the last step is always validated",
     r"dpo\.preference_loss": "use dpo.loss_type",
-    r"grpo\.async_grpo\.\w+": "grpo.async_grpo.enabled is the only key; rollouts are always one step ahead",
+    r"grpo\.async_grpo\.\w+": "drop it: max_trajectory_age_steps and in_flight_weight_updates are the only options",
     r"grpo\.batch_multiplier": "grpo.dynamic_sampling_max_gen_batches bounds the extra sampling",
     r"grpo\.reward_(shaping|scaling)": "add a function to grpo.rewards, and weight it in grpo.reward_weights",
     r"loss_fn\.(ratio_clip_c|use_on_policy_kl_approximation|reference_policy_kl_type|kl_\w+)": (
@@ -57,7 +57,7 @@ NEMO_RL = {
     r"data\.(\w+\.)?(system_)?prompt_file": "use data.system_prompt or policy.tokenizer.chat_template",
     r"data\.(add_bos|add_eos|add_generation_prompt)": "the template decides; see policy.tokenizer.chat_template",
     r"data\.default": "set the keys under data, data.train and data.validation",
-    r"env": "use grpo.rewards, and grpo.environment for several turns",
+    r"env": "use grpo.rewards, and for several turns grpo.tools, grpo.environment or grpo.agent",
     r"logger\.(log_dir|tensorboard)": "logs go under output_dir; logger.tensorboard_enabled turns TensorBoard on",
     r"logger\.(mlflow|swanlab)(_enabled)?": (
         "use logger.wandb_enabled or logger.tensorboard_enabled, or read metrics.jsonl"

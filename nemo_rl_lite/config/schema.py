@@ -51,6 +51,8 @@ class TokenizerConfig(Section):
     """Jinja text, a file of it, `plain` or `passthrough`; null is the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the template."""
+    response_template: Name | None = None
+    """A JSON file in transformers' format, for reading tool calls; null is the tokenizer's, or one that fits."""
     add_tokens: list[Name] = []
     """Texts that become one token each. The model is resized; see docs/data.md."""
 
@@ -136,7 +138,7 @@ class PolicyConfig(Section):
     deterministic: bool = False
     """Use torch's deterministic algorithms, which a GPU needs for a run to repeat."""
     train_global_batch_size: Count = 8
-    """Examples in one optimizer step, over all workers and micro-batches; in GRPO, null or the rollout's size."""
+    """Examples in one optimizer step, over all workers and micro-batches; in GRPO, completions, and null is all."""
     train_micro_batch_size: Count | None = None
     """An optional cap on examples in one micro-batch."""
     max_total_sequence_length: Count = 2048
@@ -210,7 +212,7 @@ class ClusterConfig(Section):
     max_restarts: CountOrZero = 3
     """How often in all a run may replace lost workers."""
     worker_timeout_seconds: Positive = 3600.0
-    """A worker whose call takes longer counts as hung."""
+    """A worker that makes no progress for this long counts as hung."""
     node_wait_seconds: NonNegative = 900.0
     """How long a restart waits for missing nodes."""
 

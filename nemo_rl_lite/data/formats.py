@@ -9,6 +9,7 @@ from nemo_rl_lite.data.chat.messages import decoded, is_transcript, read_convers
 from nemo_rl_lite.data.readers.rows import BadExample, lookup, plain_name
 
 SAMPLE_ROWS = 100
+VERL_ANSWER = "reward_model.ground_truth"
 
 # For each of our fields, the columns that can be it. The first that a file has is taken.
 _NAMES = {
@@ -132,6 +133,14 @@ def _holds_flags(rows: list[dict[str, Any]], column: str) -> bool:
     return all(read_flag(value) is not None for value in values if value not in (None, ""))
 
 
+def _holds_answers(rows: list[dict[str, Any]]) -> bool:
+    """Tells whether verl's ground truths are texts or numbers. Others, such as test cases, only its rewards read."""
+    try:
+        return all(isinstance(column_value(row, VERL_ANSWER), str | int | float) for row in rows)
+    except BadExample:
+        return False
+
+
 def _find_columns(present: set[str], columns: Mapping[Any, str | None]) -> dict[str, str]:
     """Maps our fields to the columns that the user has named, and the rest to those with a name that we know."""
     found = {ours: plain_name(theirs) for ours, theirs in columns.items() if theirs}
@@ -153,6 +162,8 @@ def detect_shape(
     present = {plain_name(name) for row in rows for name in row}
     named = {ours for ours, theirs in columns.items() if theirs}
     found = _find_columns(present, columns)
+    if "answer" not in columns and "answer" not in found and "reward_model" in present and _holds_answers(rows):
+        found["answer"] = VERL_ANSWER
     kind = _choose_kind(found, named, wants_pairs)
     if kind is None:
         return None

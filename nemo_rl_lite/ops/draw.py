@@ -1,6 +1,7 @@
 """Draws the next tokens from logits, with the trainer's own filters and log-softmax."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,4 +61,18 @@ def draw_tokens(logits: Tensor, uniforms: Sequence[float], sampling: Sampling) -
     tokens, logprobs = map(torch.cat, zip(*drawn, strict=True))
     if logprobs.isnan().any():
         raise RunError("the sampler's logits are not numbers; the model has diverged, so check the lr")
+    return tokens, logprobs
+
+
+def draw_each(logits: Tensor, uniforms: Sequence[float], samplings: Sequence[Sampling]) -> tuple[Tensor, Tensor]:
+    """Like `draw_tokens`, for sequences that each have sampling parameters of their own."""
+    rows_by_sampling = defaultdict(list)
+    for row, sampling in enumerate(samplings):
+        rows_by_sampling[sampling].append(row)
+    if len(rows_by_sampling) == 1:
+        return draw_tokens(logits, uniforms, samplings[0])
+    tokens = logits.new_empty(len(logits), dtype=torch.int64)
+    logprobs = logits.new_empty(len(logits), dtype=torch.float32)
+    for sampling, rows in rows_by_sampling.items():
+        tokens[rows], logprobs[rows] = draw_tokens(logits[rows], [uniforms[row] for row in rows], sampling)
     return tokens, logprobs

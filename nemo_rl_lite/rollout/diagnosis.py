@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.cluster.model import Model
 from nemo_rl_lite.config.schema import PolicyConfig
-from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.model.heads import LogprobHead
 from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.rollout.episodes import SAMPLER_LOGPROBS, Rollouts, Stream, as_group
+from nemo_rl_lite.rollout.episodes import SAMPLER_LOGPROBS, as_groups
+from nemo_rl_lite.rollout.rollouts import RolloutPlan, Rollouts
+from nemo_rl_lite.utils.event_loop import run_until
 
 SEQUENCES = 64  # sampled again for the measurement, at most
 
@@ -39,7 +40,7 @@ class Distances(NamedTuple):
 
 
 def _sampled(groups: Sequence[Group]) -> Tensor:
-    return torch.tensor([value for group in groups for values in group.values[SAMPLER_LOGPROBS] for value in values])
+    return torch.cat([torch.tensor(values) for group in groups for values in group.values[SAMPLER_LOGPROBS]])
 
 
 def _computed(policy: Model, groups: Sequence[Group], sampling: Sampling, dtype: torch.dtype | None = None) -> Tensor:
@@ -61,25 +62,19 @@ def measure_distances(
     return Distances(_distance(_sampled(groups), trained), _distance(trained, exact), _distance(rounded, exact))
 
 
-def split_error(
-    error: float,
-    policy: Model,
-    rollouts: Rollouts,
-    stream: Stream,
-    prompts: Sequence[Prompt],
-    count: int,
-    sampling: Sampling,
-) -> Split:
+def split_error(error: float, policy: Model, rollouts: Rollouts, plan: RolloutPlan) -> Split:
     """Splits a step's `error` by cause. The engines must hold the policy's present weights, and are left asleep.
 
     The same seeds, sampled with the engines' caches and past them, show what stale weights do. Forward passes in
     float32 and in each side's dtype then show how much of the rest rounding explains.
     """
-    count = min(count, SEQUENCES)
+    count = min(plan.count, SEQUENCES)
+    plan = replace(plan, title="Measuring", prompts=plan.prompts[: SEQUENCES // count], count=count, is_rewarded=False)
+    sampling = plan.sampling
 
     def sample(use_cache: bool) -> list[Group]:
-        groups = rollouts.sample(stream, prompts[: SEQUENCES // count], count, sampling, use_cache)
-        return [as_group(episodes) for episodes in groups]
+        sampled = run_until(rollouts.run(replace(plan, uses_cache=use_cache)))
+        return [group for episodes in sampled for group in as_groups(episodes)]
 
     # Only the step's own rollout had the lag of an asynchronous run, so there its error is the stale one.
     cached = None if rollouts.sampler.overlapped else sample(use_cache=True)

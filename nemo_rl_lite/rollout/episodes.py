@@ -1,165 +1,129 @@
-"""Samples episodes, of one turn or several, and rewards them."""
+"""An episode: one sampled conversation, with its tokens as arrays and its reward."""
 
-import copy
-import random
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import torch
 
-from nemo_rl_lite.batch import Group
-from nemo_rl_lite.cluster.sampler import Sampler
-from nemo_rl_lite.config.rollout import RolloutSettings
-from nemo_rl_lite.data.chat.encoder import ChatEncoder
-from nemo_rl_lite.data.chat.messages import Message, read_messages
-from nemo_rl_lite.data.chat.responses import response_ids
-from nemo_rl_lite.data.readers.rows import BadExample, size_of
+from nemo_rl_lite.batch import Group, Tokens, common_prefix_length
+from nemo_rl_lite.data.chat.messages import Message
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.generation.engine import Completion, Request
-from nemo_rl_lite.ops.sampling import Sampling
-from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
-from nemo_rl_lite.rollout.rewards.weighted import Reply, Reward, WeightedRewards
-from nemo_rl_lite.utils.errors import RunError
-from nemo_rl_lite.utils.user_code import find_function
+from nemo_rl_lite.generation.engine import Completion
 
-SAMPLER_LOGPROBS = "sampler_logprobs"  # a key of `Group.values`
-MAX_RESPONSE_CHARACTERS = 1 << 20  # from an environment; tokenizing takes hundreds of bytes for each
+# Keys of `Group.values`.
+SAMPLER_LOGPROBS = "sampler_logprobs"
+WEIGHT_VERSIONS = "weight_versions"
+
 Stream = tuple[int, ...]  # names a stream of random numbers, within the run's seed
 
 
+def _extended(array: np.ndarray, more: np.ndarray) -> np.ndarray:
+    return np.concatenate([array, more], dtype=array.dtype) if len(array) else more
+
+
+@dataclass(eq=False)
+class Branch:
+    """One sequence of an episode. Sampled tokens are kept as sampled, and are never tokenized again."""
+
+    prompt: Sequence[int]
+    tokens: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # all that follow the prompt
+    sampled: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # those to train on here
+    logprobs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # the sampler's, for those
+    versions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # of the weights, likewise
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
+    def ids(self) -> Tokens:
+        return np.concatenate([self.prompt, self.tokens], dtype=np.int32) if len(self.tokens) else self.prompt
+
+    def add_context(self, ids: Tokens) -> None:
+        self.tokens = _extended(self.tokens, np.asarray(ids, np.int32))
+        self.sampled = _extended(self.sampled, np.zeros(len(ids), bool))
+
+    def add_reply(self, completion: Completion) -> None:
+        self.tokens = _extended(self.tokens, completion.tokens)
+        self.sampled = _extended(self.sampled, np.ones(len(completion.tokens), bool))
+        self.logprobs = _extended(self.logprobs, completion.logprobs)
+        self.versions = _extended(self.versions, completion.versions)
+
+
 @dataclass
+class Reward:
+    """An episode's reward."""
+
+    total: float = 0.0
+    parts: dict[str, float] = field(default_factory=dict)  # unweighted, by name; only those that apply
+    extras: dict[str, float] = field(default_factory=dict)  # further numbers that the functions gave, to log
+    timeouts: int = 0  # calls of any user's function that ran out of time
+    masked: bool = False  # it failed, timed out or has no part, so it is left out of the loss and the baseline
+
+    def add(self, name: str, value: float) -> None:
+        self.parts[name] = self.parts.get(name, 0.0) + value
+
+
+@dataclass(eq=False)
 class Episode:
     prompt: Prompt
     stream: Stream
-    messages: list[Message]  # the prompt's, and every turn since
-    tokens: list[int] = field(default_factory=list)  # all that follow the prompt; sampled ones are kept as sampled
-    sampled: list[bool] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # the sampler's, for the sampled tokens
+    messages: list[Message]  # up to and with the last reply
+    branches: list[Branch] = field(default_factory=list)  # several, if an agent rewrote or forked its history
     opened_reasoning: str = ""  # the tag of a block that the last reply's prompt left open
     turns: int = 0
     truncated: bool = False
-    timeouts: int = 0  # of the environment
-    weight_version: int = 0
-    reward: Reward = field(init=False)
+    tool_calls: int = 0
+    tool_errors: int = 0
+    reward: Reward = field(default_factory=Reward)
 
     @property
-    def last_reply(self) -> Reply:
-        return Reply(self.prompt, self.messages[:-1], self.messages[-1]["content"], self.opened_reasoning)
+    def reply(self) -> str:
+        return self.messages[-1]["content"] if self.turns else ""
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(branch.logprobs) for branch in self.branches)
+
+    @property
+    def weight_version(self) -> int | None:
+        """That of its oldest token."""
+        return min((int(branch.versions[0]) for branch in self.branches), default=None)
 
 
-def as_group(episodes: Sequence[Episode]) -> Group:
-    """Makes a group of one prompt's episodes, in which the sampled tokens are scored."""
-    return Group(
-        prompt=episodes[0].prompt.ids,
-        continuations=[episode.tokens for episode in episodes],
-        masks=[episode.sampled for episode in episodes],
-        separable=True,
-        values={SAMPLER_LOGPROBS: [episode.logprobs for episode in episodes]},
+def _group(branches: list[Branch], constants: Mapping[str, list[float]], is_tree: bool) -> Group:
+    prompts = list({id(branch.prompt): branch.prompt for branch in branches}.values())
+    shared = common_prefix_length(prompts)
+    continuations = []
+    masks = []
+    for branch in branches:
+        rest = np.asarray(branch.prompt[shared:], np.int32)
+        continuations.append(_extended(rest, branch.tokens))
+        masks.append(_extended(np.zeros(len(rest), bool), branch.sampled))
+    values = {
+        SAMPLER_LOGPROBS: [branch.logprobs for branch in branches],
+        WEIGHT_VERSIONS: [branch.versions for branch in branches],
+    }
+    for name, numbers in constants.items():
+        pairs = zip(numbers, branches, strict=True)
+        values[name] = [np.broadcast_to(np.float32(number), len(branch.logprobs)) for number, branch in pairs]
+    return Group(prompts[0][:shared], continuations, masks, separable=True, values=values, branches=is_tree)
+
+
+def as_groups(episodes: Sequence[Episode], **constants: Sequence[float]) -> list[Group]:
+    """Makes a group of one example's episodes, in which each sampled token is scored once.
+
+    Each of `constants` has a value for each episode. An agent's prompts that share no token make several groups.
+    """
+    by_first_token = defaultdict(list)
+    for index, episode in enumerate(episodes):
+        for branch in episode.branches:
+            by_first_token[branch.prompt[0]].append((index, branch))
+    is_tree = any(
+        len(episode.branches) != 1 or episode.branches[0].prompt is not episode.prompt.ids for episode in episodes
     )
-
-
-def find_environment(settings: RolloutSettings, section: str) -> Function | None:
-    if settings.environment is None:
-        return None
-    key = f"{section}.environment"
-    function = find_function("environment", key, settings.environment)
-    return Function(f"{key}: {settings.environment}", function, settings.reward_timeout_seconds)
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    settings: RolloutSettings
-    sampler: Sampler
-    encoder: ChatEncoder
-    max_length: int
-    rewards: WeightedRewards
-    environment: Function | None
-
-    def sample(
-        self, stream: Stream, prompts: Sequence[Prompt], count: int, sampling: Sampling, use_cache: bool = True
-    ) -> list[list[Episode]]:
-        """Samples `count` episodes for each prompt. Their seeds depend on the run's and on `stream` alone."""
-        self._seed_global_generators(stream)
-        groups = [
-            [Episode(prompt, (*stream, index, sample), list(prompt.messages)) for sample in range(count)]
-            for index, prompt in enumerate(prompts)
-        ]
-        running = [episode for group in groups for episode in group]
-        while running:
-            requests = [self._request(episode) for episode in running]
-            completions = self.sampler.generate(requests, sampling, use_cache)
-            for episode, completion in zip(running, completions, strict=True):
-                self._add_reply(episode, completion)
-            running = self._respond([episode for episode in running if self._may_continue(episode)])
-        return groups
-
-    def reward(self, groups: list[list[Episode]]) -> None:
-        """Sets each episode's reward."""
-        episodes = [episode for group in groups for episode in group]
-        replies = [episode.last_reply for episode in episodes]
-        for episode, reward in zip(episodes, self.rewards.score(replies), strict=True):
-            episode.reward = reward
-
-    def _seed_global_generators(self, stream: Stream) -> None:
-        """Makes a reward or an environment that draws from them repeat too, across a resume."""
-        entropy = np.random.SeedSequence(self.settings.seed, spawn_key=stream)
-        seed = int(entropy.generate_state(1)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-
-    def _may_continue(self, episode: Episode) -> bool:
-        return episode.turns < self.settings.max_rollout_turns and not episode.truncated
-
-    def _room(self, episode: Episode) -> int:
-        return self.max_length - len(episode.prompt.ids) - len(episode.tokens)
-
-    def _request(self, episode: Episode) -> Request:
-        entropy = np.random.SeedSequence(self.settings.seed, spawn_key=(*episode.stream, episode.turns))
-        seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1  # engines take a signed one
-        limit = min(self.sampler.generation.max_new_tokens, self._room(episode))
-        return Request(episode.prompt.ids + episode.tokens, seed, limit)
-
-    def _add_reply(self, episode: Episode, completion: Completion) -> None:
-        episode.opened_reasoning = self.encoder.opened_reasoning(episode.prompt.ids + episode.tokens)
-        episode.tokens += completion.tokens
-        episode.sampled += [True] * len(completion.tokens)
-        episode.logprobs += completion.logprobs
-        episode.turns += 1
-        episode.truncated = completion.truncated
-        episode.weight_version = completion.weight_version
-        episode.messages.append({"role": "assistant", "content": self.encoder.reply_text(completion.tokens)})
-
-    def _respond(self, episodes: list[Episode]) -> list[Episode]:
-        """Lets the environment answer each episode's last reply, and returns those that continue."""
-        if self.environment is None:
-            return []
-        calls = [(episode.prompt.place, copy.deepcopy((episode.messages, episode.prompt.row))) for episode in episodes]
-        continuing = []
-        for episode, response in zip(episodes, self.environment.call_all(calls), strict=True):
-            episode.timeouts += response is TIMED_OUT
-            if response in (None, [], TIMED_OUT):
-                continue
-            added, ids = self._encode_response(episode, response)
-            episode.truncated = len(ids) >= self._room(episode)
-            if not episode.truncated:
-                episode.messages += added
-                episode.tokens += ids
-                episode.sampled += [False] * len(ids)
-                continuing.append(episode)
-        return continuing
-
-    def _encode_response(self, episode: Episode, response: Any) -> tuple[list[Message], list[int]]:
-        assert self.environment
-        prompt = episode.prompt
-        try:
-            added = read_messages(response, "response", role_of_text="user")
-            size = size_of(added)
-            if size > MAX_RESPONSE_CHARACTERS:
-                raise BadExample(f"gave {size:,} characters, over the limit of {MAX_RESPONSE_CHARACTERS:,}")
-            encoder = self.encoder.with_kwargs(prompt.template_kwargs)
-            return added, response_ids(encoder, episode.messages, added, prompt.tools, episode.tokens[-1])
-        except BadExample as problem:
-            raise RunError(f"{self.environment.label} on {prompt.place}: {problem}") from None
+    groups = []
+    for members in by_first_token.values():
+        numbers = {name: [values[index] for index, _ in members] for name, values in constants.items()}
+        groups.append(_group([branch for _, branch in members], numbers, is_tree))
+    return groups

@@ -14,13 +14,13 @@ _NEW_TOKENS = 6
 _PROMPT_TOKENS = (CPU_PAGE_TOKENS - 2, 5)  # the first crosses into another page as it is sampled
 
 
-def _requests(count: int, vocabulary: int, max_length: int) -> list[Request]:
+def _requests(count: int, vocabulary: int, max_length: int, sampling: Sampling) -> list[Request]:
     generator = torch.Generator().manual_seed(0)
     new_tokens = min(_NEW_TOKENS, max_length - 1)
     requests = []
     for seed, length in enumerate(_PROMPT_TOKENS * count):
         prompt = torch.randint(vocabulary, (min(length, max_length - new_tokens),), generator=generator)
-        requests.append(Request(prompt.tolist(), seed, new_tokens))
+        requests.append(Request(prompt.tolist(), seed, new_tokens, sampling, cache_salt="probe"))
     return requests
 
 
@@ -29,11 +29,11 @@ def probe_sampler(policy: Model, sampler: Sampler, sampling: Sampling, max_lengt
 
     The engines must hold the policy's weights, and are left asleep.
     """
-    requests = _requests(max(sampler.replicas, policy.workers.size), policy.report.vocabulary, max_length)
-    completions = sampler.generate(requests, sampling, use_cache=False)
+    requests = _requests(max(sampler.replicas, policy.workers.size), policy.report.vocabulary, max_length, sampling)
+    completions = sampler.generate(requests)
     sampler.sleep()
     pairs = zip(requests, completions, strict=True)
-    groups = [Group(request.prompt, [completion.tokens]) for request, completion in pairs]
+    groups = [Group(list(request.prompt), [completion.tokens]) for request, completion in pairs]
     trained = torch.cat([output.filtered for (output,) in policy.forward(groups, LogprobHead(sampling))])
-    sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+    sampled = torch.cat([torch.from_numpy(completion.logprobs) for completion in completions])
     return (sampled - trained).abs()

@@ -1,11 +1,13 @@
 """Builds the prompts that an on-policy algorithm samples from."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.data.builder import BuildInput, Built, GroupBuilder
 from nemo_rl_lite.data.builtin import BuiltinData, successors
+from nemo_rl_lite.data.chat.messages import tool_name
 from nemo_rl_lite.data.examples import Text, describe_fields
 from nemo_rl_lite.data.readers.rows import BadExample
 
@@ -17,6 +19,7 @@ class PromptBuilder(GroupBuilder):
 
     section: str  # the algorithm's, for messages
     needs_answers: bool
+    tools: str = "[]"  # the schemas of the run's own, as JSON
 
     def build(self, given: BuildInput) -> Iterator[Built]:
         example = given.example
@@ -35,10 +38,15 @@ class PromptBuilder(GroupBuilder):
                 f"{describe_fields(row.value)}; data.columns.answer names another, "
                 f"and {self.section}.rewards other rewards"
             )
-        ids = given.encoder.prompt_ids(example.context, example.tools)
+        tools = example.tools
+        own = json.loads(self.tools)
+        if own:
+            names = set(map(tool_name, own))
+            tools = own + [tool for tool in tools or () if tool_name(tool) not in names]
+        ids = given.encoder.prompt_ids(example.context, tools)
         details = {
             "messages": example.context,
-            "tools": example.tools,
+            "tools": tools,
             "row": row.value,
             "answer": answer,
             "place": row.place,

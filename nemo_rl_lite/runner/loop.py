@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from nemo_rl_lite.algorithms.base import Algorithm, StepResult, in_section
 from nemo_rl_lite.algorithms.job import Job
@@ -25,7 +25,7 @@ from nemo_rl_lite.tracking.model_card import write_model_card
 from nemo_rl_lite.tracking.run_folder import METRICS, REPORT
 from nemo_rl_lite.tracking.trackers import Log, tracking
 from nemo_rl_lite.tracking.verdict import findings, verdict
-from nemo_rl_lite.utils.errors import Interrupted, ReportedError, RunError, WorkerLost
+from nemo_rl_lite.utils.errors import Interrupted, ReportedError, RewardError, RunError, WorkerLost
 from nemo_rl_lite.utils.terminal import progress, say
 
 MAX_NON_FINITE_STEPS = 3  # in a row
@@ -102,21 +102,46 @@ def _take_steps(
     job = algorithm.job
     non_finite = resume_point.checkpoint.state["non_finite_steps"] if resume_point.checkpoint else 0
     steps = range(resume_point.step + 1, job.total_steps + 1)
+    latest: dict[str, Any] = {}  # the state of the last step, unless that is being saved
+
+    def save(step: int) -> None:
+        saver.begin(step, latest | {"algorithm": algorithm.state()}, algorithm.tensors())
+        latest.clear()
+
+    def save_and_raise(step: int, error: RewardError) -> NoReturn:
+        """Saves the steps taken, since a failed reward says nothing against them."""
+        if latest and job.config.checkpointing.enabled:
+            save(step)
+        saver.finish(wait=True)
+        resumes = f"\nWith output_dir={job.folder.path}, the same command resumes after step {saver.saved_step}"
+        raise RewardError(f"{error}{resumes if saver.saved_step else ''}") from error.__cause__
+
     with progress(job.total_steps, done=resume_point.step) as show, closing(_batches(algorithm, steps)) as batches:
         for step in steps:
-            result = _step(algorithm, step, batches)
+            try:
+                result = _step(algorithm, step, batches)
+            except RewardError as error:
+                save_and_raise(step - 1, error)
             seconds = result.metrics["timing/train/total_step_time"]
             show(step, f"{_headline(algorithm, result.metrics, 'train')}, {seconds:.1f} s")
-            metrics = result.metrics | _validate(algorithm, step)
+            metrics = dict(result.metrics)
+            failure = None
+            try:
+                metrics |= _validate(algorithm, step)
+            except RewardError as error:
+                failure = error
             log(step, metrics)  # before it is judged, so that a step that stops the run is on record
 
             algorithm.check(step, result)
-            saver.check_metric(metrics, has_updated=bool(result.updates))
             non_finite = _count_non_finite(job, step, result, non_finite)
+            latest.update(metrics=metrics, non_finite_steps=non_finite)
+            if failure:
+                save_and_raise(step, failure)
+            saver.check_metric(metrics, has_updated=bool(result.updates))
 
             stopped_by = stop.number  # read once, since a signal can come between any two lines
             if stopped_by or saver.is_due(step):
-                saver.begin(step, {"metrics": metrics, "non_finite_steps": non_finite, "algorithm": algorithm.state()})
+                save(step)
             saver.finish(wait=bool(stopped_by) or step == job.total_steps)
             if stopped_by:
                 where = f"after step {saver.saved_step}" if saver.saved_step else "at the start"

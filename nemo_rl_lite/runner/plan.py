@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import RunConfig
-from nemo_rl_lite.generation.builtin.engine import CACHE_TOKENS
+from nemo_rl_lite.generation.builtin.sequence import CACHE_TOKENS
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.footprint import Footprint
 from nemo_rl_lite.model.sizes import ModelSizes

@@ -47,8 +47,11 @@ class PreparedRun(NamedTuple):
     def start(self, launch: Launch = FIRST_LAUNCH) -> Iterator[Algorithm[Any]]:
         """Starts new workers, and yields the algorithm once they hold the run's first weights."""
         with start_cluster(self.job.config.cluster, self.algorithm.engine_spec, launch) as cluster:
-            self.algorithm.start(self.job, cluster)
-            yield self.algorithm
+            try:
+                self.algorithm.start(self.job, cluster)
+                yield self.algorithm
+            finally:
+                self.algorithm.stop()
 
 
 def _vocabulary(config: RunConfig, model_config: PreTrainedConfig) -> int:

@@ -4,8 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from nemo_rl_lite.algorithms.job import Job
+from nemo_rl_lite.checkpoint.store import ALGORITHM_TENSORS
+from nemo_rl_lite.checkpoint.tensors import Part
 from nemo_rl_lite.cluster.model import Model
+from nemo_rl_lite.model.state import BackgroundWrite
 from nemo_rl_lite.runner.resume import ResumePoint
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say, warn
@@ -45,7 +50,7 @@ class Saver:
         if known and is_complete and name not in known:
             raise InputError(f"checkpointing.metric_name: {name} is not one of {', '.join(known)}")
 
-    def begin(self, step: int, state: dict[str, Any]) -> None:
+    def begin(self, step: int, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Starts a save, and returns once the workers have copied their state."""
         self.finish(wait=True)
         try:
@@ -55,6 +60,8 @@ class Saver:
             self._report(step, error)
             return
         self._policy.begin_save(partial)
+        parts = {name: Part(tensor, (0,) * tensor.dim()) for name, tensor in tensors.items()}
+        self._own_write = BackgroundWrite(partial / ALGORITHM_TENSORS, parts) if parts else None
         self._writing = partial, {"step": step, "run": self._record, **state}
 
     def finish(self, wait: bool) -> None:
@@ -62,12 +69,13 @@ class Saver:
         if not self._writing:
             return
         outcomes = self._policy.save_outcomes(wait)
-        if None in outcomes:
+        own = [self._own_write.outcome(wait)] if self._own_write else []
+        if None in outcomes + own:
             return
         partial, state = self._writing
         self._writing = None
         try:
-            path = self._store.commit(partial, state, _as_checksums(outcomes))
+            path = self._store.commit(partial, state, _as_checksums(outcomes), *_as_checksums(own))
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             self._report(state["step"], error)

@@ -21,8 +21,9 @@ RECORD = "run.json"
 REPORT = "report.html"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+VALIDATION_SAMPLES = "validation_samples.jsonl"
 RECENT_SAMPLES = 200
-_LOGS = (METRICS, SAMPLES)
+_LOGS = (METRICS, SAMPLES, VALIDATION_SAMPLES)
 _OURS = ("config.yaml", *_LOGS, "model", "adapter", "model.partial")
 
 
@@ -140,6 +141,9 @@ class RunFolder:
         self._append(SAMPLES, step, samples)
         self.recent_samples.extend({"step": step, **sample} for sample in samples)
 
+    def log_validation_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self._append(VALIDATION_SAMPLES, step, samples)
+
     def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
         with self._writing(), open(self.path / name, "a", encoding="utf-8") as file:
             file.writelines(json.dumps({"step": step, **record}, allow_nan=False) + "\n" for record in records)
@@ -166,3 +170,14 @@ class RunFolder:
             if (partial / "adapter").exists():
                 publish_folder(partial / "adapter", self.path / "adapter")
         self.note(exported_step=step)
+
+
+def save_evaluated_samples(folder: RunFolder, algorithm: str, samples: list[dict[str, Any]]) -> Path:
+    """Writes an evaluation's completions in `folder` or, if that holds a run or earlier ones, in a new one inside."""
+    path = folder.path
+    while os.path.lexists(path / RECORD) or os.path.lexists(path / VALIDATION_SAMPLES):
+        path /= f"eval-{timestamped_folder(algorithm).name}"
+    with suppress(OSError):  # writing says what is wrong
+        path.mkdir(parents=True)
+    RunFolder(path).log_validation_samples(0, samples)
+    return path / VALIDATION_SAMPLES

@@ -32,6 +32,10 @@ class WorkerLost(RunError):
     """A worker died, hung or lost its connection. A restart may recover the run."""
 
 
+class RewardError(RunError):
+    """A reward, an environment or an agent failed. The workers are sound, so the run can still be saved."""
+
+
 class Interrupted(ReportedError):
     """A run that a signal has stopped between two steps."""
 

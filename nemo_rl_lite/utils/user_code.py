@@ -1,4 +1,4 @@
-"""Finds users' losses, rewards and environments by their name in a config: a registered name, or file.py:function."""
+"""Finds users' functions, such as losses and rewards, by a registered name or as file.py:function."""
 
 import functools
 import importlib.util
@@ -9,20 +9,20 @@ import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.source_files import by_relative_name, file_digests, function_digests
 
-Kind = Literal["loss", "reward", "environment"]
+Kind = Literal["loss", "reward", "environment", "tool", "agent"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-REGISTERED: dict[Kind, dict[str, Callable[..., Any]]] = {"loss": {}, "reward": {}, "environment": {}}
+REGISTERED: dict[Kind, dict[str, Callable[..., Any]]] = {kind: {} for kind in get_args(Kind)}
 USERS_MODULES: list[ModuleType] = []  # the files that configs have named, and the sibling files that they import
 # The hashes of each function's source when it was imported, by its kind and its name in a config.
 SOURCES: dict[tuple[str, str], dict[str, str]] = {}
 _SIBLINGS: dict[Path, str] = {}  # the hash of each file that a named file has imported
-_PARAMETERS = {"loss": ["batch"], "reward": ["prompt", "completion", "row"], "environment": ["messages", "row"]}
+_PARAMETERS = {"loss": ["batch"], "environment": ["messages", "row"], "agent": ["base_url", "api_key", "row"]}
 
 
 def _decorator(kind: Kind, name: str) -> Callable[[Function], Function]:
@@ -47,8 +47,18 @@ def register_reward(name: str) -> Callable[[Function], Function]:
     return _decorator("reward", name)
 
 
+def register_tool(name: str) -> Callable[[Function], Function]:
+    """Registers a typed function, for `grpo.tools`. The model calls it by this name."""
+    return _decorator("tool", name)
+
+
+def register_agent(name: str) -> Callable[[Function], Function]:
+    """Registers `f(base_url, api_key, row) -> float | None`, for `grpo.agent`."""
+    return _decorator("agent", name)
+
+
 def register_environment(name: str) -> Callable[[Function], Function]:
-    """Registers `f(messages, row)`, which answers the model or returns None, for `grpo.environment`."""
+    """Registers `f(messages, row)`, which answers the model or returns None, or a class, for `grpo.environment`."""
     return _decorator("environment", name)
 
 
@@ -57,7 +67,7 @@ def describe_failure(error: BaseException, where: Callable[..., Any] | Path) -> 
     if isinstance(where, Path):
         file = str(where)
     else:
-        code = getattr(where, "__code__", None)  # a callable object has none
+        code = getattr(getattr(where, "step", where), "__code__", None)  # a callable object has none
         file = code.co_filename if code else ""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     at_line = f" at line {lines[-1]}" if lines else ""
@@ -127,7 +137,7 @@ def sources_of(text: str) -> dict[str, str]:
 
 
 def find_function(kind: Kind, key: str, text: str, builtin: Iterable[str] = ()) -> Callable[..., Any]:
-    """Returns the function that `text` names, after checking its signature.
+    """Returns the function that `text` names, after checking its signature, if its kind has only one.
 
     `text` is the value of the config's `key`. The `builtin` names appear only in the error for an unknown name.
     """
@@ -139,7 +149,11 @@ def find_function(kind: Kind, key: str, text: str, builtin: Iterable[str] = ()) 
     else:
         known = ", ".join([*builtin, *REGISTERED[kind]]) or "a registered name"
         raise InputError(f"{key}: expected {known} or file.py:function, got {text!r}")
-    parameters = _PARAMETERS[kind]
+    parameters = _PARAMETERS.get(kind)
+    if kind == "environment" and inspect.isclass(function):
+        parameters = ["row"]
+    if parameters is None:
+        return function
     try:
         inspect.signature(function).bind(*parameters)
     except TypeError:

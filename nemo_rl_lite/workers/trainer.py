@@ -16,11 +16,13 @@ from torch import Tensor
 
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.checkpoint.tensors import Reader, checksums_of, file_name
+from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.loss import LossFunction, LossInput, LossOutput
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.export import export_model
 from nemo_rl_lite.model.heads import Head, LogprobHead, Output, map_output
 from nemo_rl_lite.model.pretrained import quiet_transformers
+from nemo_rl_lite.model.reward_model import Conversation, RewardModel
 from nemo_rl_lite.model.state import BackgroundWrite, restore, snapshot
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
@@ -87,6 +89,7 @@ class TrainerWorker:
         backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
         dist.init_process_group(backend, rendezvous, COLLECTIVE_TIMEOUT, world_size, rank)
         self.models: dict[str, LoadedModel] = {}
+        self._reward_models: dict[str, RewardModel] = {}
         self.meter = Meter(self.device)
         self._dims_of = functools.cache(functools.partial(ParallelDims, device_type))
         self._writes: dict[str, BackgroundWrite] = {}
@@ -118,6 +121,14 @@ class TrainerWorker:
         elif compute == torch.float32:
             report.notes.append(describe_float32(self.device, self.meter.rate))
         return report
+
+    def load_reward_model(self, name: str, policy: PolicyConfig) -> None:
+        dtype = DTYPES[policy.precision].compute
+        self._reward_models[name] = RewardModel(name, self.device, dtype, policy.sequence_packing.train_mb_tokens)
+
+    def score(self, conversations: list[Conversation], name: str) -> list[float | str]:
+        """Returns a reward model's score of each conversation, or why it has none."""
+        return self._reward_models[name].score(conversations)
 
     def unload(self, names: list[str]) -> None:
         for name in names:

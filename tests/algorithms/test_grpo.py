@@ -14,7 +14,7 @@ from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.generation.engine import Completion
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.ops.sampling import PLAIN
-from nemo_rl_lite.rollout.episodes import as_group
+from nemo_rl_lite.rollout.episodes import as_groups
 from nemo_rl_lite.utils.errors import InputError, RunError
 from nemo_rl_lite.workers.trainer import TrainerWorker
 from tests.support.oracle import stock_logprobs, stock_model

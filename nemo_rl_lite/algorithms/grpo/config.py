@@ -12,7 +12,16 @@ from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunCo
 
 class AsyncConfig(Section):
     enabled: bool = False
-    """Sample one step ahead of training."""
+    """Sample ahead of training."""
+    max_trajectory_age_steps: Count = 1
+    """By how many steps a token's weights may trail those that it is trained on."""
+    in_flight_weight_updates: bool = False
+    """Refit in the middle of replies; false lets those under way finish first."""
+
+    @property
+    def is_one_step(self) -> bool:
+        """Whether each rollout is sampled from one version of the weights, so that the run repeats."""
+        return self.max_trajectory_age_steps == 1 and not self.in_flight_weight_updates
 
 
 class GRPOSection(RolloutSettings):
@@ -21,7 +30,7 @@ class GRPOSection(RolloutSettings):
     num_generations_per_prompt: Annotated[Count, Field(ge=2)] = 8
     """Completions sampled for each prompt."""
     updates_per_rollout: Count = 1
-    """Optimizer steps on each step's completions."""
+    """Passes over each step's completions."""
     normalize_rewards: bool = True
     """Divide advantages by the group's standard deviation."""
     use_leave_one_out_baseline: bool = True
@@ -88,6 +97,15 @@ class GRPOConfig(RunConfig):
         return self.grpo.async_grpo.enabled
 
     @property
+    def minibatches(self) -> int:
+        rollout = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
+        return rollout // (self.policy.train_global_batch_size or rollout)
+
+    @property
+    def data_keys(self) -> tuple[str, ...]:
+        return ("grpo.tools",)
+
+    @property
     def logprob_error_limit(self) -> float:
         return self.grpo.logprob_error_threshold or super().logprob_error_limit
 
@@ -98,10 +116,10 @@ class GRPOConfig(RunConfig):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         rollout = self.grpo.num_prompts_per_step * self.grpo.num_generations_per_prompt
-        if self.policy.train_global_batch_size not in (None, rollout):
+        if rollout % (self.policy.train_global_batch_size or rollout):
             raise ValueError(
-                f"policy.train_global_batch_size: in GRPO an update takes the whole rollout of {rollout} completions; "
-                "set grpo.num_prompts_per_step and grpo.num_generations_per_prompt instead"
+                f"policy.train_global_batch_size: in GRPO it must divide the whole rollout of {rollout} completions, "
+                "which grpo.num_prompts_per_step and grpo.num_generations_per_prompt set"
             )
         if self.grpo.async_grpo.enabled and self.loss_fn.use_importance_sampling_correction is False:
             raise ValueError("grpo.async_grpo samples from older weights, and needs use_importance_sampling_correction")

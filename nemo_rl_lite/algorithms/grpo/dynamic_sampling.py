@@ -8,7 +8,7 @@ from nemo_rl_lite.algorithms.on_policy import OnPolicyAlgorithm
 from nemo_rl_lite.rollout.episodes import Episode
 
 
-def sample_spares(
+async def sample_spares(
     algorithm: OnPolicyAlgorithm[GRPOConfig], step: int, episodes: list[list[Episode]]
 ) -> list[list[Episode]]:
     """Samples and rewards more batches, until as many groups vary as `episodes` has groups. It is off by default.
@@ -25,7 +25,6 @@ def sample_spares(
             break
         rng = np.random.default_rng([settings.seed, step, attempt])
         indices = rng.choice(len(pool), len(episodes), replace=False)
-        batch = algorithm.sample(step, [pool[index] for index in indices.tolist()], attempt)
-        algorithm.reward(batch)
-        spares += batch
+        prompts = [pool[index] for index in indices.tolist()]
+        spares += await algorithm.rollouts.run(algorithm.plan(step, prompts, attempt, kept_texts=0))
     return spares

@@ -10,6 +10,7 @@ from nemo_rl_lite.algorithms.grpo.config import LossConfig
 from nemo_rl_lite.loss import LossInput, LossOutput
 from nemo_rl_lite.rollout.episodes import SAMPLER_LOGPROBS
 
+COUNTS = ("filtered_token_misses", "sampler_mismatched_tokens")  # the metrics that add up over minibatches
 MAX_LOG_RATIO = 20.0  # its exponential, squared, still fits fp32
 
 

@@ -10,9 +10,10 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl_lite.cluster.engines import ENGINES, Engines, EngineSpec
-from nemo_rl_lite.cluster.group import Launch
+from nemo_rl_lite.cluster.group import Launch, StartPool
 from nemo_rl_lite.cluster.placement import Placement, split_placement
 from nemo_rl_lite.cluster.ray import on_node
+from nemo_rl_lite.cluster.ray.function_pool import RayFunctionPool
 from nemo_rl_lite.cluster.ray.group import RayGroup
 from nemo_rl_lite.cluster.ray.nodes import plan_nodes, reserve_nodes
 from nemo_rl_lite.cluster.ray.watch import Watch
@@ -21,6 +22,7 @@ from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.utils.environment import LOG_LEVELS, SINGLE_NODE_ENV
 from nemo_rl_lite.utils.terminal import say
 from nemo_rl_lite.utils.user_code import USERS_MODULES
+from nemo_rl_lite.workers.functions import Functions, FunctionWorker
 from nemo_rl_lite.workers.refit import RefitWorker
 
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # torch's large CPU tensors are otherwise faulted in 4 KiB at a time
@@ -60,9 +62,7 @@ class _Reservation:
     def close(self) -> None:
         self._watch.close()
         for group in self._groups:
-            with group.in_use:
-                for actor in group.actors:
-                    ray.kill(actor)
+            group.kill()
 
 
 def _start_trainers(reservation: _Reservation, plan: Placement, where: str) -> RayGroup[RefitWorker]:
@@ -107,10 +107,17 @@ def _start_engines(
     return Engines(spec, group, functools.partial(_new_link, workers, spec, plan, reservation.whole.nodes == 1))
 
 
+def _start_pool(reservation: _Reservation, functions: Functions, size: int) -> RayFunctionPool:
+    """Spreads reward workers over the nodes. They are not watched, since losing one must not restart the run."""
+    return RayFunctionPool(
+        lambda index: reservation.start(FunctionWorker, index % reservation.whole.nodes, 0, 1, {}), functions, size
+    )
+
+
 @contextmanager
 def ray_actors(
     config: ClusterConfig, spec: EngineSpec | None, where: str, launch: Launch
-) -> Iterator[tuple[RayGroup[RefitWorker], Engines | None]]:
+) -> Iterator[tuple[RayGroup[RefitWorker], Engines | None, StartPool]]:
     whole = plan_nodes(config, launch)
     trainer_plan, engine_plan = split_placement(whole, spec.generation, spec.overlapped) if spec else (whole, whole)
     with reserve_nodes(whole, config, launch) as (placement_group, bundles):
@@ -118,4 +125,4 @@ def ray_actors(
         with closing(_Reservation(whole, placement_group, bundles, watch)) as reservation:
             workers = _start_trainers(reservation, trainer_plan, where)
             engines = _start_engines(reservation, workers, spec, engine_plan) if spec else None
-            yield workers, engines
+            yield workers, engines, functools.partial(_start_pool, reservation)

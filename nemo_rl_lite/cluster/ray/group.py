@@ -27,6 +27,7 @@ _START_UP = (
     on_node.enroll,
     RefitWorker.connect,
     RefitWorker.load,
+    RefitWorker.load_reward_model,
     RefitWorker.calibrate_fp8,
     RefitWorker.open_link,
     RefitWorker.checksums,
@@ -53,6 +54,21 @@ class RayGroup(WorkerGroup[Worker]):
         self.in_use = threading.Lock()  # Ray must not be shut down under a thread that still calls it
         self._watch = watch
         self._stragglers: list[Any] = []
+        self._members: list[RayGroup[Worker]] = []
+
+    def member(self, rank: int) -> "RayGroup[Worker]":
+        member: RayGroup[Worker] = RayGroup(self._role, [self.actors[rank]], 1, self.on_gpus, self._watch)
+        member.names = [self.names[rank]]
+        self._members.append(member)
+        return member
+
+    def kill(self) -> None:
+        """Kills the actors, once no thread calls them any more."""
+        for member in self._members:
+            member.kill()
+        with self.in_use:
+            for actor in self.actors:
+                ray.kill(actor)
 
     def start(self, call: Call) -> Callable[[], list[Any]]:
         with self.in_use:

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from nemo_rl_lite.batch import Tokens
 from nemo_rl_lite.config.data import SpecialTokens
 from nemo_rl_lite.data import notes
 from nemo_rl_lite.data.chat import probes
@@ -156,14 +157,14 @@ class ChatEncoder:
                 return ids
         raise BadExample("this tokenizer cannot separate the prompt's end from the reply's start")
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Tokens) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def reply_text(self, ids: list[int]) -> str:
         """Decodes sampled ids without their terminator. Other special tokens stay, as a tool call may use them."""
         return self.decode(ids[:-1] if ids[-1] in self.stop_ids else ids)
 
-    def opened_reasoning(self, prompt_ids: Sequence[int]) -> str:
+    def opened_reasoning(self, prompt_ids: Tokens) -> str:
         """Returns the tag of the reasoning block that a prompt leaves open, or "" if it leaves none."""
         tags = self.writer.tags
         end = self.decode(prompt_ids[-_PROMPT_END_TOKENS:])

@@ -46,6 +46,10 @@ def reasoning_of(message: Message) -> str:
     return next((message[field] for field in REASONING_FIELDS if field in message), "")
 
 
+def tool_name(schema: dict[str, Any]) -> str:
+    return str((schema.get("function") or schema).get("name", ""))
+
+
 def has_media(value: dict[str, Any]) -> bool:
     """Tells whether a row or a message has images, audio or video beside its text."""
     return any(plain_name(key) in MEDIA_FIELDS and item not in (None, "", "[]", [], {}) for key, item in value.items())

@@ -1,6 +1,6 @@
 """Reads and writes the reasoning block that a reply may begin with.
 
-transformers' `parse_response` is not used: it needs a response template, which most tokenizers lack, and it only reads.
+transformers' `parse_response` cannot serve here: it only reads.
 """
 
 import re

@@ -5,7 +5,7 @@ from itertools import takewhile
 from nemo_rl_lite.data.chat import probes
 from nemo_rl_lite.data.chat.coverage import refuse_missing
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
-from nemo_rl_lite.data.chat.messages import Message, Tools
+from nemo_rl_lite.data.chat.messages import Message, Tools, tool_name
 from nemo_rl_lite.data.readers.rows import BadExample
 
 _MARK = probes.mark(0)
@@ -14,7 +14,7 @@ _UNKNOWN_TOOL = "tool"
 
 def _called_name(reply: str, result: Message, tools: Tools) -> str:
     """Returns the result's name, or else that of the tool which the reply mentions last."""
-    names = [str((tool.get("function") or tool).get("name", "")) for tool in tools or ()]
+    names = map(tool_name, tools or ())
     mentioned = [name for name in names if name and name in reply]
     return result.get("name") or max(mentioned, key=lambda name: (reply.rindex(name), len(name)), default=_UNKNOWN_TOOL)
 

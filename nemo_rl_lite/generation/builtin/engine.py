@@ -1,159 +1,116 @@
 """The built-in sampler: a batched decoding loop with a KV cache, for where vLLM is absent."""
 
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import time
+from collections import deque
 
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.data.chat.tokenizer import with_added_tokens
 from nemo_rl_lite.generation.builtin.paged import PagedCacheBatch
+from nemo_rl_lite.generation.builtin.sequence import Batch, Sequence
 from nemo_rl_lite.generation.builtin.stock import StockBatch, load_stock_model
-from nemo_rl_lite.generation.engine import Completion, EngineConfig, EngineReport, Request
+from nemo_rl_lite.generation.engine import (
+    SLICE_SECONDS,
+    CompletionMaker,
+    EngineConfig,
+    EngineReport,
+    Progress,
+    Request,
+    VersionSpan,
+)
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.generation.weights import ModuleWeights
 from nemo_rl_lite.model.decoder import Decoder
 from nemo_rl_lite.model.pretrained import quiet_transformers
 from nemo_rl_lite.model.transforms.lora import is_adapter
-from nemo_rl_lite.ops.attention.paged import page_tokens
-from nemo_rl_lite.ops.draw import draw_tokens, uniform_for
+from nemo_rl_lite.ops.draw import draw_each, uniform_for
 from nemo_rl_lite.ops.logprobs import CHUNK_ELEMENTS, GPU_CHUNK_ELEMENTS
-from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.utils.errors import InputError, summarize
-
-CACHE_TOKENS = 1 << 16  # the most in one batch's KV cache, if every sequence ran to its limit
-
-
-@dataclass
-class _Sequence:
-    """Tracks one request while it is being sampled."""
-
-    request: Request
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    stopped: bool = False  # by a stop token or a stop string
-
-    @property
-    def is_finished(self) -> bool:
-        return self.stopped or len(self.tokens) >= self.request.max_new_tokens
-
-
-def _batches(requests: list[Request], max_size: int, page_size: int) -> Iterator[list[Request]]:
-    """Splits requests, in order, into batches of up to `max_size` and CACHE_TOKENS. A longer one is a batch alone."""
-    batch: list[Request] = []
-    longest = 0
-    for request in requests:
-        length = len(request.prompt) + request.max_new_tokens
-        length += -length % page_size
-        longest = max(longest, length)
-        if batch and (len(batch) == max_size or longest * (len(batch) + 1) > CACHE_TOKENS):
-            yield batch
-            batch = []
-            longest = length
-        batch.append(request)
-    if batch:
-        yield batch
-
-
-def _compact(slots: list[int]) -> list[int]:
-    """Orders the batch slots that are kept so that few move: the last ones fill the gaps, and the rest stay put."""
-    count = len(slots)
-    kept = set(slots)
-    movers = [slot for slot in slots if slot >= count]
-    order = []
-    for slot in range(count):
-        if slot in kept:
-            order.append(slot)
-        else:
-            order.append(movers.pop())
-    return order
 
 
 class TransformersEngine:
-    """Implements `Engine` with a decoding loop of our own."""
-
-    _new_batch: Callable[[], PagedCacheBatch | StockBatch]
+    """Implements `Engine` with a decoding loop of our own. It caches no prefix from one request for a later one."""
 
     def load(self, config: EngineConfig) -> EngineReport:
         """Loads the model. Raises InputError if the loop cannot run it."""
         quiet_transformers()
         self.config = config
         self.version = 0
-        if config.decoder:
-            decoder = Decoder(config.decoder, config.device)
-            self.model = decoder.lm.model
-            self._new_batch = functools.partial(PagedCacheBatch, decoder)
-            self._page_size = page_tokens(config.on_gpu)
-        else:
-            self.model = load_stock_model(config)
-            self._new_batch = functools.partial(StockBatch, self.model)
-            self._page_size = 1
+        self._decoder = Decoder(config.decoder, config.device) if config.decoder else None
+        self.model = self._decoder.lm.model if self._decoder else load_stock_model(config)
         self.weights = ModuleWeights(self.model, config.device)
         self._frozen_copies: dict[str, Tensor] = {}
-        most_logits = GPU_CHUNK_ELEMENTS if config.on_gpu else CHUNK_ELEMENTS  # as in the trainer's head
-        self._max_batch_size = max(1, most_logits // len(self.model.get_output_embeddings().weight))
-        self._stop_strings = config.generation.stop_strings or []
-        self._tokenizer = None
-        if self._stop_strings:
-            self._tokenizer = with_added_tokens(config.tokenizer_name, config.tokenizer_revision, config.added_tokens)
+        self._maker = CompletionMaker(config)
+        self._waiting: deque[Sequence] = deque()
+        self._batch: Batch | None = None
         if not config.decoder:
             self._try_out()
         return EngineReport()
 
     def _try_out(self) -> None:
         # Unequal lengths, so that the trial pads a prompt and drops a finished sequence.
-        trial = [Request([3, 4], seed=0, max_new_tokens=2), Request([3], seed=0, max_new_tokens=3)]
+        trial = {0: Request([3, 4], seed=0, max_new_tokens=2), 1: Request([3], seed=0, max_new_tokens=3)}
         try:
-            self.generate(trial, PLAIN, use_cache=False)
+            self.advance(trial)
+            while self._batch:
+                self.advance({})
         except (AttributeError, TypeError, ValueError, RuntimeError, IndexError) as error:
             name = type(self.model).__name__
             raise InputError(f"the transformers sampler cannot run {name}: {summarize(error)}") from None
 
+    def _new_batch(self) -> Batch:
+        most_logits = GPU_CHUNK_ELEMENTS if self.config.on_gpu else CHUNK_ELEMENTS  # as in the trainer's head
+        max_size = max(1, most_logits // len(self.model.get_output_embeddings().weight))
+        if self._decoder:
+            return PagedCacheBatch(self._decoder, max_size, self.config.max_length)
+        return StockBatch(self.model, max_size)
+
+    def _unfinished(self) -> list[Sequence]:
+        """Returns the sequences in the batch that have more tokens to come."""
+        return [sequence for sequence in self._batch.running if not sequence.is_finished] if self._batch else []
+
     @torch.no_grad()
-    def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
-        """Samples a completion for each request. Nothing is cached between calls, so `use_cache` has no effect."""
-        completions = []
-        for batch in _batches(requests, self._max_batch_size, self._page_size):
-            completions += self._generate_batch(batch, sampling)
-        return completions
+    def advance(self, requests: dict[int, Request]) -> Progress:
+        """Takes on new requests, and samples for a slice of time."""
+        self._waiting += [Sequence(number, one, list(map(int, one.prompt))) for number, one in requests.items()]
+        finished = {}
+        tokens = 0
+        deadline = time.monotonic() + SLICE_SECONDS
+        while (self._waiting or self._unfinished()) and time.monotonic() < deadline:
+            self._batch = self._batch or self._new_batch()
+            due, logits = self._batch.step(self._waiting)
+            if due:
+                self._extend(due, logits)
+            del logits  # or two steps' would be in memory at once
+            tokens += len(due)
+            for one in due:
+                if one.is_finished:
+                    finished[one.number] = self._maker.make(one.tokens, one.logprobs, not one.stopped, one.spans)
+        if not (self._waiting or self._unfinished()):
+            self._batch = None  # and with it the KV cache
+        return Progress(finished, len(self._waiting), tokens)
 
-    def _generate_batch(self, requests: list[Request], sampling: Sampling) -> list[Completion]:
-        batch = self._new_batch()
-        sequences = [_Sequence(request) for request in requests]
-        running = sequences  # by batch slot
-        self._extend(running, batch.prefill(requests), sampling)
-        while not all(sequence.is_finished for sequence in running):
-            unfinished = [slot for slot, sequence in enumerate(running) if not sequence.is_finished]
-            if len(unfinished) < len(running):
-                order = _compact(unfinished)
-                running = [running[slot] for slot in order]
-                batch.keep(order)
-            last_tokens = [sequence.tokens[-1] for sequence in running]
-            self._extend(running, batch.decode(last_tokens), sampling)
-        return [
-            Completion(sequence.tokens, sequence.logprobs, truncated=not sequence.stopped, weight_version=self.version)
-            for sequence in sequences
-        ]
-
-    def _extend(self, sequences: list[_Sequence], logits: Tensor, sampling: Sampling) -> None:
+    def _extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Samples one more token for each sequence, and appends it."""
         uniforms = [uniform_for(sequence.request.seed, len(sequence.tokens)) for sequence in sequences]
-        tokens, logprobs = draw_tokens(logits, uniforms, sampling)
+        tokens, logprobs = draw_each(logits, uniforms, [sequence.request.sampling for sequence in sequences])
         for sequence, token, logprob in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
+            if not sequence.spans or sequence.spans[-1].version != self.version:
+                sequence.spans.append(VersionSpan(len(sequence.tokens), self.version))
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
-            sequence.stopped = self._has_stopped(sequence.tokens)
+            sequence.stopped = self._has_stopped(sequence)
 
-    def _has_stopped(self, tokens: list[int]) -> bool:
-        if tokens[-1] in self.config.stop_ids:
+    def _has_stopped(self, sequence: Sequence) -> bool:
+        if sequence.tokens[-1] in self.config.stop_ids:
             return True
-        if self._tokenizer is None:
+        stop_strings = [*(self.config.generation.stop_strings or ()), *sequence.request.stop_strings]
+        if not stop_strings:
             return False
         # A token holds at least a byte, and one more in front settles the leading space.
-        tail_length = 1 + max(len(stop.encode()) for stop in self._stop_strings)
-        tail = self._tokenizer.decode(tokens[-tail_length:])
-        return any(stop in tail for stop in self._stop_strings)
+        tail_length = 1 + max(len(stop.encode()) for stop in stop_strings)
+        tail = self._maker.decode(sequence.tokens[-tail_length:])
+        return any(stop in tail for stop in stop_strings)
 
     def sleep(self) -> None:
         """Frees the weights' memory. Under LoRA it first copies the frozen ones to the host, once."""
@@ -185,4 +142,6 @@ class TransformersEngine:
     def finish_refit(self, version: int, sent: dict[str, int]) -> list[str]:
         """Records the weights' version, and returns the names of the tensors that differ from `sent`."""
         self.version = version
+        self._waiting.extendleft(reversed(self._unfinished()))  # their KV cache is that of the old weights
+        self._batch = None
         return self.weights.finish(sent)

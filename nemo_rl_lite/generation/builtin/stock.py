@@ -1,6 +1,6 @@
 """Decodes with the stock model and its own KV cache. It serves models whose forward pass cannot be exact."""
 
-from collections.abc import Sequence
+from collections import deque
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from nemo_rl_lite.generation.builtin.grouped_attention import group_queries
 from nemo_rl_lite.generation.builtin.kv_cache import grow_in_place
-from nemo_rl_lite.generation.engine import EngineConfig, Request
+from nemo_rl_lite.generation.builtin.sequence import CACHE_TOKENS, Sequence
+from nemo_rl_lite.generation.engine import EngineConfig
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.pretrained import fastest_stock_attention, load_model
 from nemo_rl_lite.model.transforms.linears import patch_linears
@@ -32,43 +33,78 @@ def load_stock_model(config: EngineConfig) -> Any:
     return model.to(config.device)
 
 
+def _compact(slots: list[int]) -> list[int]:
+    """Orders the batch slots that are kept so that few move: the last ones fill the gaps, and the rest stay put."""
+    count = len(slots)
+    kept = set(slots)
+    movers = [slot for slot in slots if slot >= count]
+    order = []
+    for slot in range(count):
+        if slot in kept:
+            order.append(slot)
+        else:
+            order.append(movers.pop())
+    return order
+
+
 class StockBatch:
-    """Holds the left-padded KV cache of the requests that are running."""
+    """Implements `Batch` with a left-padded cache. That cannot grow, so sequences join only when it is empty."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, max_size: int) -> None:
         self._model = model
+        self._max_size = max_size
         self._cache: Any = None
+        self._mask = torch.empty(0)
+        self.running: list[Sequence] = []  # by batch slot
 
-    def prefill(self, requests: Sequence[Request]) -> Tensor:
-        """Runs each distinct prompt once. Returns the logits of each request's first token."""
-        prompts = list(dict.fromkeys(tuple(request.prompt) for request in requests))
-        width = max(len(prompt) for prompt in prompts)
+    def step(self, waiting: deque[Sequence]) -> tuple[list[Sequence], Tensor]:
+        unfinished = [slot for slot, sequence in enumerate(self.running) if not sequence.is_finished]
+        if not unfinished:
+            self._admit(waiting)
+            return self.running, self._prefill()
+        if len(unfinished) < len(self.running):
+            order = _compact(unfinished)
+            self.running = [self.running[slot] for slot in order]
+            self._keep(order)
+        token_ids = self._mask.new_tensor([sequence.tokens[-1:] for sequence in self.running])
+        self._mask = torch.cat([self._mask, torch.ones_like(token_ids)], dim=1)
+        return self.running, self._forward(token_ids)
+
+    def _admit(self, waiting: deque[Sequence]) -> None:
+        """Takes sequences, in order, up to CACHE_TOKENS. A longer one is a batch of its own."""
+        self.running = [waiting.popleft()]
+        longest = self.running[0].max_length
+        while waiting and len(self.running) < self._max_size:
+            longest = max(longest, waiting[0].max_length)
+            if longest * (len(self.running) + 1) > CACHE_TOKENS:
+                return
+            self.running.append(waiting.popleft())
+
+    def _prefill(self) -> Tensor:
+        """Runs each distinct context once. Returns the logits of each sequence's next token."""
+        contexts = [tuple(sequence.context) for sequence in self.running]
+        distinct = list(dict.fromkeys(contexts))
+        width = max(map(len, distinct))
         padded_ids = []
         padded_mask = []
-        for prompt in prompts:
-            padding = [0] * (width - len(prompt))
-            padded_ids.append(padding + list(prompt))
-            padded_mask.append(padding + [1] * len(prompt))
+        for context in distinct:
+            padding = [0] * (width - len(context))
+            padded_ids.append(padding + list(context))
+            padded_mask.append(padding + [1] * len(context))
         token_ids = torch.tensor(padded_ids, device=self._model.device)
         self._mask = token_ids.new_tensor(padded_mask)
+        self._cache = None
         logits = self._forward(token_ids)
 
-        slots = [prompts.index(tuple(request.prompt)) for request in requests]
-        self.keep(slots)  # copies a prompt's cache for each of its requests
+        slots = [distinct.index(context) for context in contexts]
+        self._keep(slots)  # copies a context's cache for each of its sequences
         grow_in_place(self._cache)
         return logits[slots]
 
-    def keep(self, slots: list[int]) -> None:
-        """Keeps only these batch slots, in this order."""
+    def _keep(self, slots: list[int]) -> None:
         indices = self._mask.new_tensor(slots)
         self._cache.reorder_cache(indices)
         self._mask = self._mask[indices]
-
-    def decode(self, tokens: list[int]) -> Tensor:
-        """Runs one more token in each slot, and returns the logits of the next."""
-        token_ids = self._mask.new_tensor(tokens)[:, None]
-        self._mask = torch.cat([self._mask, torch.ones_like(token_ids)], dim=1)
-        return self._forward(token_ids)
 
     def _forward(self, token_ids: Tensor) -> Tensor:
         positions = (self._mask.cumsum(1) - 1).clamp_(min=0)

@@ -1,20 +1,28 @@
 """Runs vLLM as a generation engine. vLLM needs a process of its own, and is imported only there."""
 
 import tempfile
-import uuid
+import time
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from nemo_rl_lite.data.chat.tokenizer import with_added_tokens
-from nemo_rl_lite.generation.engine import Completion, EngineConfig, EngineReport, Request
+from nemo_rl_lite.generation.engine import (
+    SLICE_SECONDS,
+    Completion,
+    CompletionMaker,
+    EngineConfig,
+    EngineReport,
+    Progress,
+    Request,
+    VersionSpan,
+)
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.generation.vllm import options, sampler
 from nemo_rl_lite.generation.vllm.weights import VllmWeights, lora_arguments
 from nemo_rl_lite.generation.weights import ModuleWeights
 from nemo_rl_lite.model.pretrained import quiet_transformers
-from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
 from nemo_rl_lite.utils.errors import InputError, root_cause, summarize
 
@@ -24,12 +32,6 @@ def _refusal_reason(error: Exception, error_log: Path) -> str:
         return error.errors()[0]["msg"]
     logged = vllm_compat.worker_start_up_traceback(error_log.read_text(errors="replace"))
     return root_cause(logged) or summarize(error)
-
-
-def _as_completion(output: Any, weight_version: int) -> Completion:
-    tokens = list(output.token_ids)
-    logprobs = [by_token[token].logprob for token, by_token in zip(tokens, output.logprobs, strict=True)]
-    return Completion(tokens, logprobs, truncated=output.finish_reason == "length", weight_version=weight_version)
 
 
 class VllmEngine:
@@ -47,6 +49,8 @@ class VllmEngine:
         quiet_transformers()
         self.config = config
         self.version = 0
+        self._maker = CompletionMaker(config)
+        self._spans: dict[str, list[VersionSpan]] = {}  # of each unfinished request
         self._asleep = False
         self._lora_request = None
         try:
@@ -90,10 +94,11 @@ class VllmEngine:
         tokenizer.save_pretrained(folder)
         return folder
 
-    def _sampling_params(self, request: Request, sampling: Sampling) -> Any:
-        from vllm import SamplingParams
+    def _sampling_params(self, request: Request) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        stop_strings = self.config.generation.stop_strings
+        sampling = request.sampling
+        stop_strings = [*(self.config.generation.stop_strings or ()), *request.stop_strings]
         drawing: dict[str, Any] = {"extra_args": sampler.extra_args(request.seed, sampling)}
         if not options.uses_our_sampler(self.config):
             drawing = {
@@ -105,6 +110,8 @@ class VllmEngine:
         return SamplingParams(
             max_tokens=request.max_new_tokens,
             logprobs=0,  # only the sampled token's
+            flat_logprobs=True,  # and not an object for each
+            output_kind=RequestOutputKind.FINAL_ONLY,
             ignore_eos=True,  # `stop_ids` has them all, and is the same for every backend
             stop_token_ids=self.config.stop_ids,
             stop=stop_strings,
@@ -113,13 +120,29 @@ class VllmEngine:
             **drawing,
         )
 
-    def generate(self, requests: list[Request], sampling: Sampling, use_cache: bool) -> list[Completion]:
-        """Samples a completion for each request. Without `use_cache`, a fresh salt bypasses the prefix cache."""
-        parameters = [self._sampling_params(request, sampling) for request in requests]
-        salt = {} if use_cache else {"cache_salt": uuid.uuid4().hex}
-        prompts = [{"prompt_token_ids": list(request.prompt), **salt} for request in requests]
-        results = self.llm.generate(prompts, parameters, use_tqdm=False, lora_request=self._lora_request)
-        return [_as_completion(result.outputs[0], self.version) for result in results]
+    def advance(self, requests: dict[int, Request]) -> Progress:
+        """Takes on new requests, and steps vLLM for a slice of time."""
+        engine = self.llm.llm_engine
+        for number, request in requests.items():
+            prompt: Any = {"type": "token", "prompt_token_ids": list(map(int, request.prompt))}
+            if request.cache_salt:
+                prompt["cache_salt"] = request.cache_salt
+            engine.add_request(str(number), prompt, self._sampling_params(request), lora_request=self._lora_request)
+            self._spans[str(number)] = [VersionSpan(0, self.version)]
+        finished: dict[int, Completion] = {}
+        tokens = 0
+        deadline = time.monotonic() + SLICE_SECONDS
+        while engine.has_unfinished_requests() and time.monotonic() < deadline:
+            results = engine.step()
+            tokens += len(results) + vllm_compat.request_counts(self.llm).running
+            finished |= {int(result.request_id): self._completion(result) for result in results}
+        return Progress(finished, vllm_compat.request_counts(self.llm).waiting, tokens)
+
+    def _completion(self, result: Any) -> Completion:
+        (output,) = result.outputs
+        logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
+        truncated = output.finish_reason == "length"
+        return self._maker.make(list(output.token_ids), logprobs, truncated, self._spans.pop(result.request_id))
 
     def sleep(self) -> None:
         """Frees the weights and the KV cache."""
@@ -146,6 +169,11 @@ class VllmEngine:
         if self._asleep:
             self.llm.wake_up()
             self._asleep = False
-        self.llm.reset_prefix_cache()
+        self.llm.reset_prefix_cache(reset_running_requests=True)
+        for name, sampled in vllm_compat.sampled_so_far(self.llm).items():
+            self._spans[name] = [
+                *(span for span in self._spans[name] if span.start < sampled),
+                VersionSpan(sampled, version),
+            ]
         self.version = version
         return mismatched

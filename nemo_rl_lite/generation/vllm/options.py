@@ -10,7 +10,6 @@ from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS, page_tokens
 
 TRANSFER_BACKEND = "nemo_rl_lite"
 _ENV = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine lives in this process
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "VLLM_HOST_IP": "127.0.0.1",  # a replica is within one node; vLLM would otherwise probe a public address
     "VLLM_NO_USAGE_STATS": "1",
@@ -50,8 +49,7 @@ def set_environment(config: EngineConfig, error_log: Path) -> None:
         os.environ.setdefault(name, value)
     if uses_our_sampler(config):
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # it is the V1 runner's sampler that ours replaces
-    if config.decoder:
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # a refit writes to the model directly
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # we step the engine ourselves, in this process
 
 
 def _device_arguments(config: EngineConfig) -> dict[str, Any]:
@@ -91,7 +89,7 @@ def llm_arguments(config: EngineConfig, tokenizer: str) -> dict[str, Any]:
         "revision": config.revision,
         "tokenizer": tokenizer,
         "tokenizer_revision": config.tokenizer_revision,
-        "skip_tokenizer_init": not config.generation.stop_strings,
+        "skip_tokenizer_init": not (config.generation.stop_strings or config.takes_stop_strings),
         "dtype": str(config.dtype).removeprefix("torch."),
         "max_model_len": config.max_length,
         "tensor_parallel_size": settings.tensor_parallel_size,

@@ -4,13 +4,11 @@ vLLM's own sampler keeps a generator for each request, which on a CPU it cannot 
 top-p and its log-softmax also round otherwise than the trainer's.
 """
 
-from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.draw import draw_tokens, uniform_for
+from nemo_rl_lite.ops.draw import draw_each, uniform_for
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
 
@@ -23,12 +21,4 @@ def extra_args(seed: int, sampling: Sampling) -> dict[str, Any]:
 def draw(logits: Tensor, requests: list[vllm_compat.RunningRequest]) -> tuple[Tensor, Tensor]:
     """Returns each request's next token and its logprob."""
     uniforms = [uniform_for(request.extra_args["seed"], request.sampled_tokens) for request in requests]
-    rows_by_sampling = defaultdict(list)
-    for row, request in enumerate(requests):
-        rows_by_sampling[Sampling(*request.extra_args["sampling"])].append(row)
-    tokens = logits.new_empty(len(logits), dtype=torch.int64)
-    logprobs = logits.new_empty(len(logits), dtype=torch.float32)
-    for sampling, rows in rows_by_sampling.items():
-        own = rows if len(rows) < len(logits) else slice(None)  # a slice copies nothing
-        tokens[own], logprobs[own] = draw_tokens(logits[own], [uniforms[row] for row in rows], sampling)
-    return tokens, logprobs
+    return draw_each(logits, uniforms, [Sampling(*request.extra_args["sampling"]) for request in requests])

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, call_within, can_set_time_limit
 from nemo_rl_lite.rollout.rewards.math.answers import is_right
 from nemo_rl_lite.rollout.rewards.reasoning import after_reasoning, with_think_tags
+from nemo_rl_lite.utils.time_limit import TIMED_OUT, call_within, can_set_time_limit
 
 MATH_REWARD_SECONDS = 30.0  # outside a run, which has reward_timeout_seconds
 
@@ -24,7 +24,7 @@ def math_reward(completion: str, answer: str) -> float:
     answer = str(answer)  # a column of answers often holds numbers
     if not can_set_time_limit():
         return math(completion, answer)
-    reward = call_within(MATH_REWARD_SECONDS, math, (completion, answer))
+    reward = call_within(MATH_REWARD_SECONDS, lambda: math(completion, answer))
     return 0.0 if reward is TIMED_OUT else reward
 
 
@@ -43,6 +43,13 @@ def has_format(pattern: re.Pattern[str], completion: str, may_lack_opener: bool 
     if may_lack_opener and "</think>" in respelled and "<think>" not in respelled:
         respelled = "<think>" + respelled
     return float(any(pattern.fullmatch(text) for text in (completion, respelled)))
+
+
+def format_reward(pattern: re.Pattern[str], completion: str, opened: str) -> float:
+    """The `format` reward. `opened` is the tag of a reasoning block that the prompt left open."""
+    # A user's pattern may describe just what follows the prompt's tag, unless the reply repeats that.
+    texts = [opened + completion] if opened in completion else [opened + completion, completion]
+    return max(has_format(pattern, text, may_lack_opener=False) for text in texts)
 
 
 COMPARING: dict[str, Callable[[str, str], float]] = {"math": math, "exact_match": exact_match}

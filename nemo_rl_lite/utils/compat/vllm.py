@@ -92,6 +92,22 @@ def set_sampler(worker: Any, draw: Callable[[Tensor, list[RunningRequest]], tupl
     runner.sampler.forward = sample
 
 
+class RequestCounts(NamedTuple):
+    running: int
+    waiting: int
+
+
+def request_counts(llm: Any) -> RequestCounts:
+    """Counts the requests in the scheduler of an engine that runs in this process."""
+    return RequestCounts(*llm.llm_engine.engine_core.engine_core.scheduler.get_request_counts())
+
+
+def sampled_so_far(llm: Any) -> dict[str, int]:
+    """Returns how many tokens each unfinished request has, by the name that it was added under."""
+    states = llm.llm_engine.output_processor.request_states.values()
+    return {state.external_req_id: state.detokenizer.num_output_tokens() for state in states}
+
+
 def lora_ranks() -> tuple[int, ...]:
     """Returns the values that `max_lora_rank` may have."""
     from vllm.config.lora import MaxLoRARanks

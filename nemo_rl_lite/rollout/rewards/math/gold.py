@@ -1,17 +1,17 @@
 """Finds the gold answers that are ambiguous or cannot be read, and reports them before training."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from nemo_rl_lite.data.records import Prompt
-from nemo_rl_lite.rollout.rewards.functions import TIMED_OUT, Function
 from nemo_rl_lite.rollout.rewards.math.answers import read_answer
 from nemo_rl_lite.rollout.rewards.math.parsing import PLAIN_NUMBER, can_parse
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.redaction import excerpt
 from nemo_rl_lite.utils.terminal import share_done, warn
+from nemo_rl_lite.utils.time_limit import TIMED_OUT, call_within
 
 UNREADABLE = "that the math reward cannot read as a number or a formula, and compares only as text"
 UNMARKED = "with several candidates, of which the math reward takes the last; put the right one in \\boxed{}"
@@ -44,16 +44,15 @@ def find_problem(answer: str) -> str | None:
     return next((problem for problem, form in _AMBIGUOUS_FORMS.items() if form.fullmatch(formula)), None)
 
 
-def check_gold_answers(prompts: Sequence[Prompt], reward: Function, key: str) -> None:
-    """Warns of each kind of problem, and raises if most answers cannot be read. `reward` gives the time limit."""
-    finder = replace(reward, function=find_problem)
+def check_gold_answers(prompts: Sequence[Prompt], seconds: float, key: str) -> None:
+    """Warns of each kind of problem, and raises if most answers cannot be read. Each has `seconds`."""
     problems: dict[str, str | None] = {}  # by answer, since most repeat
     examples: dict[str, list[str]] = defaultdict(list)  # by problem
     with share_done("Checking answers") as show:
         for index, prompt in enumerate(prompts):
             answer = prompt.answer or ""
             if answer not in problems and not PLAIN_NUMBER.fullmatch(answer):
-                (found,) = finder.call_all([(prompt.place, (answer,))])
+                found = call_within(seconds, functools.partial(find_problem, answer))
                 problems[answer] = UNREADABLE if found is TIMED_OUT else found
             problem = problems.get(answer)
             if problem:

@@ -1,0 +1,166 @@
+"""Turns an agent's requests into an episode's branches of tokens.
+
+A request that repeats an earlier reply continues from that reply's tokens, as they were sampled. Any other is tokenized
+afresh. Either way a reply is trained on once, in exactly the context that it was sampled in.
+"""
+
+import json
+import zlib
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nemo_rl_lite.cluster.dispatch import Home
+from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.chat.messages import Message, Tools
+from nemo_rl_lite.data.chat.parsing import ReplyParser
+from nemo_rl_lite.data.chat.responses import response_ids
+from nemo_rl_lite.data.readers.rows import BadExample
+from nemo_rl_lite.generation.engine import Completion
+from nemo_rl_lite.rollout.agent.protocol import ApiError, ChatRequest, Choice
+from nemo_rl_lite.rollout.episodes import Branch, Episode
+from nemo_rl_lite.rollout.requests import Requests
+from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.utils.event_loop import all_of
+
+
+class _Turn(NamedTuple):
+    """A reply that the agent has been given."""
+
+    gist: list[Any]  # of the request's tools and variables, its messages and the reply
+    as_sampled: list[Message]  # those messages, with each of our replies as its plain text
+    branch: Branch
+    end: int  # how many of the branch's tokens lead up to it, with its own
+
+
+class _Context(NamedTuple):
+    """What a request's replies are sampled after."""
+
+    parent: _Turn | None
+    added_ids: list[int]  # after the parent's reply, or else the whole prompt
+    gist: list[Any]
+    as_sampled: list[Message]
+
+    def new_branch(self) -> Branch:
+        """Returns the context as a branch with nothing to train on yet."""
+        if self.parent is None:
+            return Branch(self.added_ids)
+        branch = Branch(self.parent.branch.prompt)
+        branch.add_context(self.parent.branch.tokens[: self.parent.end])
+        branch.add_context(self.added_ids)
+        return branch
+
+
+def _gist(message: Message) -> tuple[Any, ...]:
+    """Returns what makes a message the same one. Clients drop a reply's reasoning, and may rename its calls."""
+    content = message["content"].strip() if message["role"] == "assistant" else message["content"]
+    return message["role"], content, [call["function"] for call in message.get("tool_calls", ())]
+
+
+def _with_tool_names(messages: list[Message]) -> list[Message]:
+    """Names each result's tool. In OpenAI's API it has only its call's id."""
+    names = {call.get("id"): call["function"]["name"] for one in messages for call in one.get("tool_calls", ())}
+    names.pop(None, None)
+    return [{"name": names[one["tool_call_id"]]} | one if one.get("tool_call_id") in names else one for one in messages]
+
+
+class History:
+    def __init__(
+        self, episode: Episode, encoder: ChatEncoder, parser: ReplyParser, requests: Requests, home: Home, turns: int
+    ) -> None:
+        self._episode = episode
+        self._encoder = encoder
+        self._parser = parser
+        self._requests = requests
+        self._home = home
+        self._turns_left = turns
+        self._turns: list[_Turn] = []
+        self._repeats: Counter[int] = Counter()  # how often each context has been sampled from
+        self.is_exhausted = False  # it has refused a request for want of tokens or turns
+
+    async def complete(self, request: ChatRequest, messages: list[Message]) -> list[Choice]:
+        """Samples a request's replies, and adds them to the episode. Raises ApiError if it refuses."""
+        try:
+            context = self._context(request, _with_tool_names(messages))
+        except (BadExample, InputError) as problem:
+            raise ApiError(400, f"The request {problem}", param="messages") from None
+        ids = context.new_branch().ids
+        count = request.n or 1
+        self._check_room(len(ids), count)
+
+        # Seeds follow the context, and not the order of arrival, which concurrent requests do not repeat.
+        digest = zlib.crc32(np.asarray(ids, np.int32).tobytes())
+        first = self._repeats[digest]
+        self._repeats[digest] += count
+        limit = request.max_completion_tokens or request.max_tokens
+        streams = [(*self._episode.stream, digest, first + index) for index in range(count)]
+        sampling = [self._requests.generate(stream, self._home, ids, limit, request.stop_strings) for stream in streams]
+        return [self._record(request, context, ids, completion) for completion in await all_of(sampling)]
+
+    def _check_room(self, length: int, replies: int) -> None:
+        limit = self._requests.max_length
+        if length < limit and replies <= self._turns_left:
+            self._turns_left -= replies
+            return
+        self.is_exhausted = True
+        if length < limit:
+            raise ApiError(400, "This episode has had all its replies (max_rollout_turns)", "max_turns_exceeded")
+        problem = f"This model's maximum context length is {limit} tokens, and the messages take {length}"
+        raise ApiError(400, problem, "context_length_exceeded", "messages")
+
+    def _context(self, request: ChatRequest, messages: list[Message]) -> _Context:
+        tools = request.tool_schemas
+        if tools:
+            self._parser.require_calls("has tools")
+        kwargs = self._episode.prompt.template_kwargs | (request.chat_template_kwargs or {})
+        encoder = self._encoder.with_kwargs(kwargs)
+        gist = [json.dumps([tools, kwargs], sort_keys=True), *map(_gist, messages)]
+        earlier = [turn for turn in self._turns if len(turn.gist) < len(gist) and gist[: len(turn.gist)] == turn.gist]
+        if not earlier:
+            ids = encoder.prompt_ids(messages, tools)
+            encoder.notes.clear()
+            return _Context(None, ids, gist, messages)
+        parent = max(earlier, key=lambda turn: len(turn.gist))
+        added = messages[len(parent.as_sampled) :]
+        last_token = int(parent.branch.tokens[parent.end - 1])
+        ids = response_ids(encoder, parent.as_sampled, added, tools, last_token)
+        return _Context(parent, ids, gist, parent.as_sampled + added)
+
+    def _message(self, request: ChatRequest, ids: Any, completion: Completion) -> Message:
+        """Returns a reply as the agent gets it."""
+        text = completion.text
+        for stop in request.stop_strings:
+            text = text.partition(stop)[0]
+        tools: Tools = None if request.tool_choice == "none" else request.tool_schemas
+        parsed = self._parser.parse(ids, text, int(completion.tokens[-1]), tools)
+        if parsed.calls and not tools:
+            return {"role": "assistant", "content": text}
+        message: Message = {"role": "assistant", "content": parsed.content}
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        if parsed.calls:  # nine letters or digits, which is all that Mistral's templates take
+            numbered = enumerate(parsed.calls)
+            message["tool_calls"] = [{"id": f"c{len(self._turns):04}{n:04}"} | call for n, call in numbered]
+        return message
+
+    def _record(self, request: ChatRequest, context: _Context, ids: Any, completion: Completion) -> Choice:
+        episode = self._episode
+        parent = context.parent
+        if parent and parent.end == len(parent.branch.tokens):  # nothing has followed it yet
+            branch = parent.branch
+            branch.add_context(context.added_ids)
+        else:
+            branch = context.new_branch()
+            episode.branches.append(branch)
+        branch.add_reply(completion)
+
+        message = self._message(request, ids, completion)
+        as_sampled = [*context.as_sampled, {"role": "assistant", "content": completion.text}]
+        self._turns.append(_Turn([*context.gist, _gist(message)], as_sampled, branch, len(branch.tokens)))
+        episode.messages = as_sampled
+        episode.opened_reasoning = self._encoder.opened_reasoning(ids)
+        episode.turns += 1
+        episode.tool_calls += len(message.get("tool_calls", ()))
+        episode.truncated = completion.truncated
+        return Choice(message, completion.truncated, len(ids), len(completion.tokens))
