@@ -76,7 +76,7 @@ def test_grpos_step_reads_as_its_five_verbs_on_one_screen():
     grpo = next(node for node in module.body if getattr(node, "name", "") == "GRPO")
     step = next(node for node in grpo.body if getattr(node, "name", "") == "step")
     assert step.end_lineno - step.lineno < 24
-    verbs = re.findall(r"[._](sample|reward|advantages|update|refit)\(", ast.unparse(step))
+    verbs = re.findall(r"[._](sample|reward|advantages|update|refit)(?=\(|_and_)", ast.unparse(step))
     assert verbs == ["sample", "reward", "advantages", "update", "refit"]
 
 

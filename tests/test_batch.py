@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +50,19 @@ def test_a_plan_holds_every_group_once_within_its_limits(groups, ranks, budget, 
         assert pairs == 1 or (len(pack.input_ids) <= budget and pairs <= (most or pairs))
     if not share:
         assert {len(pack.segments) for packs in plan for pack in packs} == {2}
+
+
+@seeded
+@given(st.lists(st.tuples(PROMPTS, st.lists(PROMPTS, min_size=1, max_size=5)), min_size=1, max_size=4), st.booleans())
+def test_branches_given_as_arrays_are_predicted_from_exactly_what_precedes_them(rows, share):
+    groups = [Group(prompt, [np.array(ids, np.int32) for ids in replies], branches=True) for prompt, replies in rows]
+    assert contexts(build_pack(groups, share)) == expected_contexts(groups)
+
+
+def test_what_branches_begin_with_is_stored_once():
+    opening = list(range(10, 20))
+    pack = build_pack([Group([1, 2], [[*opening, 3, 4], [*opening, 5, 6]], branches=True)])
+    assert pack.input_ids.tolist() == [1, 2, *opening, 3, 5]
 
 
 def test_a_prompt_is_stored_once():

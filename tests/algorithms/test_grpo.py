@@ -11,15 +11,13 @@ from safetensors.torch import load_file
 
 from nemo_rl_lite.algorithms.grpo.algorithm import GRPO
 from nemo_rl_lite.generation.builtin.engine import TransformersEngine
-from nemo_rl_lite.generation.engine import Completion
 from nemo_rl_lite.model.logprob_model import LogprobModel
-from nemo_rl_lite.ops.sampling import PLAIN
 from nemo_rl_lite.rollout.episodes import as_groups
 from nemo_rl_lite.utils.errors import InputError, RunError
 from nemo_rl_lite.workers.trainer import TrainerWorker
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
-from tests.support.sampling import take_step
+from tests.support.sampling import NOT_EXACT, sample_episodes, script_replies, take_step
 from tests.support.tiny import tiny_tokenizer
 
 FUNCTIONS = Path(__file__).parents[1] / "support/user_functions.py"
@@ -98,7 +96,7 @@ def test_asynchronous_runs_are_importance_corrected(run):
 def test_no_forward_pass_runs_whose_result_is_known_and_a_prompt_is_computed_once(
     tiny_model, tmp_path, monkeypatch, kl, updates, forwards
 ):
-    settings = [f"loss_fn.reference_policy_kl_penalty={kl}", f"grpo.updates_per_rollout={updates}"]
+    settings = [f"loss_fn.reference_policy_kl_penalty={kl}", f"grpo.updates_per_rollout={updates}", NOT_EXACT]
     with start_grpo(grpo_config(tiny_model("llama"), tmp_path, *settings)) as grpo:
         packs, forward, sampled = [], LogprobModel.forward, []
         monkeypatch.setattr(
@@ -161,38 +159,40 @@ def test_only_the_models_own_sampled_ids_are_scored_over_several_turns(tiny_mode
     with start_grpo(
         grpo_config(tiny_model("llama"), tmp_path, *settings, "policy.generation.stop_strings=[a,e,i,o,u,s,t]")
     ) as grpo:
-        (episodes,) = grpo.rollouts.sample((1,), grpo.job.dataset.train[:1], 8, PLAIN)
+        episodes = sample_episodes(grpo, 8)
         metrics = take_step(grpo)
     assert metrics["train/avg_turns_per_sample"] > 2
     assert metrics["train/token_mult_prob_error"] < 1.0002
-    group = as_group(episodes)
+    (group,) = as_groups(episodes)
     for ids, mask, episode in zip(group.continuations, group.masks, episodes, strict=True):
         runs = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
         scored = [tokenizer.decode([token for token, _ in run]) for is_scored, run in runs if is_scored]
         said = [turn["content"] for turn in episode.messages[len(episode.prompt.messages) :: 2]]
         assert len(scored) == episode.turns
         assert [text.removesuffix("<|im_end|>") for text in scored] == said
-    assert any(tokenizer.encode(tokenizer.decode(e.tokens), add_special_tokens=False) != e.tokens for e in episodes)
+    is_retokenized_otherwise = []
     for episode in episodes:
-        assert episode.logprobs == pytest.approx(
-            stock_logprobs(model, episode.prompt.ids, episode.tokens)[episode.sampled].tolist(), abs=1e-4
-        )
+        (branch,) = episode.branches
+        tokens = branch.tokens.tolist()
+        is_retokenized_otherwise.append(tokenizer.encode(tokenizer.decode(tokens), add_special_tokens=False) != tokens)
+        expected = stock_logprobs(model, episode.prompt.ids, tokens)[branch.sampled.tolist()]
+        assert branch.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    assert any(is_retokenized_otherwise)
 
 
 @pytest.mark.parametrize("ending", [[2], []], ids=["closed by the model", "cut at a stop string"])
 def test_the_tool_example_gives_the_templates_tokens(tiny_model, tmp_path, monkeypatch, ending):
     tokenizer, seen = tiny_tokenizer(), []
 
-    def scripted(self, requests, sampling, use_cache):
-        seen.extend(request.prompt for request in requests)
-        replies = ["12" if "Result: 12<" in tokenizer.decode(request.prompt) else "calc(3 * 4)" for request in requests]
-        tokens = [tokenizer.encode(reply, add_special_tokens=False) + ending for reply in replies]
-        return [Completion(ids, [-1.0] * len(ids), False, self.version) for ids in tokens]
+    def reply_to(prompt):
+        seen.append(prompt)
+        reply = "12" if "Result: 12<" in tokenizer.decode(prompt) else "calc(3 * 4)"
+        return tokenizer.encode(reply, add_special_tokens=False) + ending
 
-    monkeypatch.setattr(TransformersEngine, "generate", scripted)
+    script_replies(monkeypatch, reply_to)
     monkeypatch.chdir(tmp_path)
     settings = ["cluster.launcher=local", "logger.wandb_enabled=false", "output_dir=run", "grpo.max_num_steps=1"]
-    monkeypatch.setattr(sys, "argv", ["", f"policy.model_name={tiny_model('llama')}", *settings])
+    monkeypatch.setattr(sys, "argv", ["", f"policy.model_name={tiny_model('llama')}", NOT_EXACT, *settings])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/run_tool_use.py"), run_name="__main__")
     sample = read_metrics(tmp_path / "run", "samples.jsonl")[0]
     assert [*(turn["content"] for turn in sample["prompt"][-2:]), sample["completion"]] == [
@@ -221,7 +221,7 @@ def test_the_tool_example_gives_the_templates_tokens(tiny_model, tmp_path, monke
             None,
             "weights. Try a lower policy.optimizer.kwargs.lr or",
         ),
-        ([], "another activation", "remainder. Try policy.generation.backend=vllm"),
+        ([NOT_EXACT], "another activation", "remainder. Try policy.generation.backend=vllm"),
     ],
     ids=["sampler's dtype", "trainer's dtype", "lag", "different computation"],
 )
@@ -230,11 +230,13 @@ def test_a_high_error_is_given_its_cause_once_and_the_run_is_not_disturbed(
 ):
     if fault:
         load = TransformersEngine.load
-        monkeypatch.setattr(
-            TransformersEngine,
-            "load",
-            lambda e, c: load(e, c) or setattr(e.model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
-        )
+
+        def load_with_gelu(engine, config):
+            report = load(engine, config)
+            engine.model.model.layers[0].mlp.act_fn = torch.nn.GELU()
+            return report
+
+        monkeypatch.setattr(TransformersEngine, "load", load_with_gelu)
     explained, quiet = (
         run(*overrides, f"grpo.logprob_error_threshold={limit}", name=str(limit)) for limit in (1.001, 99)
     )

@@ -1,7 +1,13 @@
 """Drives a started GRPO by hand."""
 
 from collections import Counter
+from dataclasses import replace
 
+from nemo_rl_lite.generation.builtin.engine import TransformersEngine
+from nemo_rl_lite.generation.engine import Progress, VersionSpan
+from nemo_rl_lite.utils.event_loop import run_until
+
+NOT_EXACT = "policy.generation.exact=false"
 ON_RAY = [
     "cluster.launcher=ray",
     "policy.generation.vllm_cfg.cpu_kv_cache_mib=64",
@@ -19,6 +25,38 @@ def take_step(grpo):
 
 
 take_step.steps = Counter()
+
+
+def sample_episodes(grpo, count):
+    """Of the first example."""
+    (episodes,) = run_until(grpo.rollouts.run(replace(grpo.plan(1, grpo.job.dataset.train[:1]), count=count)))
+    return episodes
+
+
+def script_replies(monkeypatch, reply_to):
+    """Makes the built-in engine answer each prompt, a list of ids, with the ids that `reply_to` gives."""
+
+    def advance(engine, requests):
+        finished = {}
+        for number, request in requests.items():
+            ids = reply_to(list(map(int, request.prompt)))
+            finished[number] = engine._maker.make(ids, [-1.0] * len(ids), False, [VersionSpan(0, engine.version)])
+        return Progress(finished, waiting=0, tokens=0)
+
+    monkeypatch.setattr(TransformersEngine, "advance", advance)
+
+
+def sample_all(engine, requests):
+    """Drives an engine in this thread until it has finished the requests."""
+    finished = engine.advance(dict(enumerate(requests))).finished
+    while len(finished) < len(requests):
+        finished |= engine.advance({}).finished
+    return [finished[number] for number in range(len(requests))]
+
+
+def as_lists(completions):
+    """Makes completions comparable, to the bit."""
+    return [(one.tokens.tolist(), one.logprobs.tolist(), one.text, one.truncated) for one in completions]
 
 
 def in_engines(grpo, function):
