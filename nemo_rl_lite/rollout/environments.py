@@ -1,9 +1,10 @@
 """Lets a user's function, or an instance of a class for each episode, answer the model's replies."""
 
+import asyncio
 import copy
 import inspect
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -17,6 +18,20 @@ from nemo_rl_lite.utils.time_limit import TIMED_OUT
 from nemo_rl_lite.workers.functions import CallFailed
 
 REWARD_NAME = "environment"
+
+
+async def _to_its_end(awaitable: Awaitable[Any]) -> None:
+    """Awaits, and puts off any cancellation until that is done."""
+    task = asyncio.ensure_future(awaitable)
+    cancellation = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    task.result()
+    if cancellation:
+        raise cancellation
 
 
 class Environment:
@@ -50,6 +65,8 @@ class Environment:
     @asynccontextmanager
     async def serving(self, episode: Episode) -> AsyncIterator[None]:
         """Makes the episode's instance, and closes it however the block ends."""
+        if not self._calls.settings.rewards:  # or an episode that earns nothing would be masked, and teach nothing
+            episode.reward.add(REWARD_NAME, 0.0)
         if not self.has_state:
             yield
             return
@@ -58,7 +75,7 @@ class Environment:
             await self._call(episode, episode.prompt.row)
             yield
         finally:
-            await self._call(episode, method="close")
+            await _to_its_end(self._call(episode, method="close"))
             del self._instances[episode]
 
     async def respond(self, episode: Episode) -> list[Message]:

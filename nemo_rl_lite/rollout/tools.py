@@ -94,7 +94,8 @@ class Toolbox:
             return [{"role": "tool", "content": self._error(episode, f"the call cannot be read: {reply.problem}")}]
         called = [call["function"] for call in reply.calls]
         results = await all_of(self._result(episode, one["name"], one["arguments"]) for one in called)
-        pairs = zip(called, results, strict=True)
+        texts = [result.encode(errors="replace").decode() for result in results]  # half a surrogate pair is no text
+        pairs = zip(called, texts, strict=True)
         return [{"role": "tool", "name": one["name"], "content": result} for one, result in pairs]
 
     def _error(self, episode: Episode, problem: str) -> str:
@@ -113,4 +114,4 @@ class Toolbox:
         if result is TIMED_OUT:
             episode.reward.timeouts += 1
             return self._error(episode, f"{name} took over {function.seconds:g} s")
-        return result.encode(errors="replace").decode()  # the model's JSON may have held half a surrogate pair
+        return result

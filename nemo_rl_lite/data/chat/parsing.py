@@ -53,11 +53,18 @@ _CALL_FORMS = (
     _json_after(
         rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?<=\})\s*(?=\[TOOL_CALLS\]|</s>|\Z)"
     ),  # Mistral
-    _json_after(rf"\s*to=functions\.{_NAME}[^{{]*?<\|message\|>", r"<\|call\|>"),  # gpt-oss
     _json_after(  # Gemma 4
         rf"<\|tool_call>call:{_NAME}(?=\{{)", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>', '<|"|>']]
     ),
 )
+_GPT_OSS = {  # whose text has a channel too
+    "start_anchor_pattern": r"\A.*\Z",
+    "fields": {
+        "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+        "content": {"open": "<|channel|>final<|message|>", "close": "<|return|>"},
+        "tool_calls": _json_after(rf"to=functions\.{_NAME}[^{{]*?<\|message\|>", r"<\|call\|>") | {"repeats": True},
+    },
+}
 
 
 class ParsedReply(NamedTuple):
@@ -68,7 +75,7 @@ class ParsedReply(NamedTuple):
 
 
 def _our_template(encoder: ChatEncoder, call_form: dict[str, Any] | None) -> dict[str, Any]:
-    fields: dict[str, Any] = {"content": {"repeats": True, "join": ""}}
+    fields: dict[str, Any] = {"content": {"repeats": True, "join": "", "content_args": {"strip": False}}}
     if call_form:
         fields["tool_calls"] = call_form | {"repeats": True}
     tags = encoder.writer.tags
@@ -88,6 +95,7 @@ def _checked_call(call: Any) -> dict[str, Any]:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments must be an object")
+    json.dumps([function["name"], arguments], ensure_ascii=False).encode()  # JSON may hold half a surrogate pair
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -100,7 +108,7 @@ class ReplyParser:
             candidates = [self._read(template_file)]
         else:
             own = getattr(encoder.tokenizer, "response_template", None)
-            candidates = [*filter(None, [own]), *(_our_template(encoder, form) for form in _CALL_FORMS)]
+            candidates = [*filter(None, [own]), *(_our_template(encoder, form) for form in _CALL_FORMS), _GPT_OSS]
         fitting = next(filter(self._reads_back_a_call, candidates), None)
         if template_file and not fitting:
             raise InputError(f"{KEY}: {template_file} does not read back a tool call that the chat template writes")
@@ -123,6 +131,8 @@ class ReplyParser:
             return False
         finally:
             self._encoder.notes.clear()
+        stops = [index for index, token in enumerate(reply) if token in self._encoder.stop_ids]
+        reply = reply[: stops[0] + 1] if stops else reply  # as it would be sampled, with no line end after that
         parsed = self._parse(template, prompt, self._encoder.reply_text(reply), reply[-1], tools)
         return [one["function"] for one in parsed.calls] == [call["function"]]
 
@@ -137,7 +147,7 @@ class ReplyParser:
         try:
             message = encoder.tokenizer.parse_response(text + terminator, template, prefix=prefix, tools=tools)
             calls = [_checked_call(call) for call in message.get("tool_calls", ())]
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             return ParsedReply(text, "", [], problem=summarize(error.__cause__ or error))
         texts = (message.get("content", ""), reasoning_of(message))
         content, reasoning = (str(part).removesuffix(terminator).strip() for part in texts)

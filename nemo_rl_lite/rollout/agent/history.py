@@ -60,7 +60,10 @@ def _gist(message: Message) -> tuple[Any, ...]:
 
 def _with_tool_names(messages: list[Message]) -> list[Message]:
     """Names each result's tool. In OpenAI's API it has only its call's id."""
-    names = {call.get("id"): call["function"]["name"] for one in messages for call in one.get("tool_calls", ())}
+    calls = [call for one in messages for call in one.get("tool_calls", ())]
+    if not all(isinstance(call.get("id", ""), str) for call in calls):
+        raise BadExample("has a tool call whose id is not text")
+    names = {call.get("id"): call["function"]["name"] for call in calls}
     names.pop(None, None)
     return [{"name": names[one["tool_call_id"]]} | one if one.get("tool_call_id") in names else one for one in messages]
 
@@ -121,7 +124,7 @@ class History:
             ids = encoder.prompt_ids(messages, tools)
             encoder.notes.clear()
             return _Context(None, ids, gist, messages)
-        parent = max(earlier, key=lambda turn: len(turn.gist))
+        parent = max(reversed(earlier), key=lambda turn: len(turn.gist))  # of replies that read alike, the latest
         added = messages[len(parent.as_sampled) :]
         last_token = int(parent.branch.tokens[parent.end - 1])
         ids = response_ids(encoder, parent.as_sampled, added, tools, last_token)

@@ -1,0 +1,70 @@
+"""Tools, as a user would write them."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Literal
+
+import pydantic
+
+
+class Point(pydantic.BaseModel):
+    x: float
+    y: float
+
+
+class Opaque:
+    def __str__(self):
+        return "opaque"
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+async def shout(text: str, times: int = 1):
+    await asyncio.sleep(0)
+    return text.upper() * times
+
+
+def measure(points: list[Point], axis: Literal["x", "y"] = "x"):
+    return {"sum": sum(getattr(point, axis) for point in points)}
+
+
+def nothing() -> Opaque:
+    return Opaque()
+
+
+def undecoded():
+    return b"\xff".decode(errors="surrogateescape")
+
+
+def divide(a: float, b: float):
+    return a / b
+
+
+def sleep(seconds: float):
+    time.sleep(seconds)
+
+
+async def nap(seconds: float):
+    await asyncio.sleep(seconds)
+
+
+def untyped(a):
+    return a
+
+
+def variadic(*numbers: int):
+    return numbers
+
+
+def takes_opaque(thing: Opaque):
+    return thing
