@@ -15,6 +15,7 @@ from typing import Any
 from nemo_rl_lite import math_reward
 from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.data.records import Prompt
+from nemo_rl_lite.rollout.calls import Calls
 from nemo_rl_lite.rollout.rewards.math.gold import UNREADABLE, find_problem
 from nemo_rl_lite.rollout.rewards.weighted import WeightedRewards
 
@@ -56,7 +57,7 @@ def measure_check(answers: list[str], count: int = 100_000) -> None:
     redrawn = [re.sub(r"[1-9]", lambda _: str(generator.randint(1, 9)), answer) for answer in drawn]
     prompts = [Prompt([], [], None, {}, answer, f"line {line}") for line, answer in enumerate(redrawn)]
     started = time.process_time()
-    WeightedRewards(RolloutSettings(), "grpo").check_answers(prompts)
+    WeightedRewards(Calls(RolloutSettings(), "grpo")).check_data(prompts)
     print(f"Check of {count} answers, {len(set(redrawn))} distinct: {time.process_time() - started:.0f} s of CPU")
 
 

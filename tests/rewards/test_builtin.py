@@ -7,8 +7,8 @@ import pytest
 
 from nemo_rl_lite.algorithms.grpo.config import GRPOSection
 from nemo_rl_lite.rollout.rewards import builtin
-from nemo_rl_lite.rollout.rewards.functions import Function
 from nemo_rl_lite.utils.errors import InputError
+from tests.rewards.support import started
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,8 @@ def test_the_default_format_has_each_tag_once(saved, completion, expected):
 
 def test_a_reward_is_refused_off_the_main_thread_before_any_call():
     with ThreadPoolExecutor(1) as thread:
-        created = thread.submit(Function, "grpo.rewards: math", builtin.math, 1.0)
-    with pytest.raises(InputError, match=r"grpo\.rewards: math.*main thread"):
+        created = thread.submit(started)
+    with pytest.raises(InputError, match=r"grpo\.rewards needs the main thread"):
         created.result()
 
 

@@ -3,15 +3,12 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_rl_lite.algorithms import on_policy
-from nemo_rl_lite.algorithms.grpo.config import GRPOSection
 from nemo_rl_lite.algorithms.registry import algorithm_class
 from nemo_rl_lite.cli.load import load_config
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.rewards.math import gold, parsing
-from nemo_rl_lite.rollout.rewards.weighted import Reply, WeightedRewards
 from nemo_rl_lite.utils.errors import InputError
-
-MESSAGES = [{"role": "user", "content": "?"}]
+from tests.rewards.support import MESSAGES, scored, started
 
 
 def prompts(answers, file="a.jsonl"):
@@ -36,10 +33,10 @@ def test_each_problem_is_named(problem, answers):
 
 
 def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(caplog):
-    rewards = WeightedRewards(GRPOSection(), "grpo")
+    rewards = started()
     examples = prompts(["4", "Paris", "4"])
-    rewards.check_answers(examples)
-    assert [one.total for one in rewards.score([Reply(prompt, MESSAGES, "4") for prompt in examples])] == [1, 0, 1]
+    rewards.check_data(examples)
+    assert [scored(rewards, prompt, "4")[0].total for prompt in examples] == [1, 0, 1]
     (warning,) = caplog.records
     assert warning.levelname == "WARNING"
     assert warning.message.startswith("1 example(s) of 3")
@@ -48,15 +45,15 @@ def test_a_rare_answer_that_math_cannot_read_is_reported_and_stops_nothing(caplo
 
 def test_data_whose_answers_are_mostly_words_is_refused_only_for_the_math_reward():
     examples = prompts(["4", "Paris", "Lyon"])
-    WeightedRewards(GRPOSection(rewards=["exact_match"]), "grpo").check_answers(examples)
+    started(rewards=["exact_match"]).check_data(examples)
     with pytest.raises(InputError, match=r"line 2: 'Paris'.*grpo\.rewards names other rewards"):
-        WeightedRewards(GRPOSection(), "grpo").check_answers(examples)
+        started().check_data(examples)
 
 
 def test_numbers_need_no_parser_and_formulas_of_one_shape_need_one_parse():
     parsing.parse.cache_clear()
     answers = [text for number in range(1, 300) for text in (f"{number}", f"{number} km", f"x^2 + {number}")]
-    WeightedRewards(GRPOSection(), "grpo").check_answers(prompts(answers))
+    started().check_data(prompts(answers))
     assert parsing.parse.cache_info().misses == 1
 
 
@@ -64,7 +61,8 @@ def test_every_training_and_validation_answer_is_checked_before_training(caplog,
     monkeypatch.setattr(on_policy, "choose_engines", lambda *_: None)
     train = prompts(["4"] * 999 + ["Paris"], "train.jsonl")
     validation = prompts(["4", "2,5"], "validation.jsonl")
-    job = SimpleNamespace(evaluates=False, dataset=SimpleNamespace(train=train, validation=validation))
+    dataset = SimpleNamespace(train=train, validation=validation)
+    job = SimpleNamespace(evaluates=False, dataset=dataset, encoder=None, max_length=9, total_steps=1)
     algorithm_class("grpo").create(load_config("grpo")).prepare(job)
     assert "train.jsonl, line 1000" in caplog.text
     assert "validation.jsonl, line 2" in caplog.text

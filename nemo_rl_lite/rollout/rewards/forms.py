@@ -7,10 +7,12 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 from nemo_rl_lite.data.formats import VERL_ANSWER, column_value
+from nemo_rl_lite.data.readers.rows import BadExample
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.rollout.episodes import Episode
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import warn
+from nemo_rl_lite.workers.functions import CallFailed
 
 Form = Literal["ours", "TRL", "verl"]
 Parameter = inspect.Parameter
@@ -83,12 +85,16 @@ def our_arguments(episode: Episode) -> tuple[Any, ...]:
 
 def verl_arguments(episode: Episode) -> dict[str, Any]:
     row = copy.deepcopy(episode.prompt.row)
-    truth = column_value(row, VERL_ANSWER)
+    try:
+        truth = column_value(row, VERL_ANSWER)
+    except BadExample as problem:
+        raise CallFailed(str(problem)) from None
+    extra_info = row.get("extra_info") or {}
     return {
         "data_source": row.get("data_source"),
         "solution_str": episode.reply,
         "ground_truth": episode.prompt.answer if truth is None else truth,
-        "extra_info": (row.get("extra_info") or {}) | {"num_turns": episode.turns},
+        "extra_info": extra_info | {"num_turns": episode.turns} if isinstance(extra_info, dict) else extra_info,
     }
 
 

@@ -12,7 +12,7 @@ from nemo_rl_lite.utils.redaction import excerpt
 from nemo_rl_lite.utils.time_limit import TIMED_OUT
 from nemo_rl_lite.workers.functions import CallFailed
 
-_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
+_NUMBER = r"[-+]?(?>\d+(?:\.\d+)?|\.\d+)"  # atomic, so that a part of one never matches
 _MARKED = re.compile(
     rf"(?:\b(?:score|rating)\b[\s\"'*]*(?:[:=]|is)[\s\"'*`]*|\[\[|\\boxed\{{)({_NUMBER})(?!,?\d)", re.I
 )
@@ -66,4 +66,6 @@ class Judge:
             return TIMED_OUT
         except openai.APIError as error:
             raise CallFailed(f"{self._config.base_url}: {summarize(error)}") from None
+        if not getattr(response, "choices", None):  # the client does not validate what it gets
+            raise CallFailed(f"{self._config.base_url} gave no chat completion, but {excerpt(response)}")
         return read_verdict(response.choices[0].message.content or "")

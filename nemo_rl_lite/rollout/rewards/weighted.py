@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ BUILT_IN = (*builtin.COMPARING, "format", "judge")
 MODEL_PREFIX = "model:"
 _FIRST_BACK_OFF_SECONDS = 0.5
 _LONGEST_BACK_OFF_SECONDS = 30
+_TEXT_READ_AS_MESSAGE = re.compile("string indices must be integers|'str' object has no attribute 'get'")
 _MODEL_CHUNK = 256  # conversations for each worker in one call, which moves the model to the GPU and back
 
 
@@ -53,6 +54,7 @@ class WeightedRewards:
         self._calls = calls
         self._settings = calls.settings
         self._key = f"{calls.section}.rewards"
+        self._pattern = self._compile_pattern()
         self._terms = [self._term(text) for text in self._settings.rewards]
         self.names = [term.name for term in self._terms]
         for name in self.names:
@@ -73,7 +75,7 @@ class WeightedRewards:
         if text in builtin.COMPARING:
             return _Term(text, text, label, "comparing", add(builtin.COMPARING[text]))
         if text == "format":
-            return _Term(text, text, label, "format", add(functools.partial(builtin.format_reward, self._pattern())))
+            return _Term(text, text, label, "format", add(functools.partial(builtin.format_reward, self._pattern)))
         if text == "judge":  # it only waits, and limits each of its attempts itself
             judge = Judge(self._settings.judge, self._settings.reward_timeout_seconds)
             return _Term(text, text, label, "judge", add(judge, in_driver=True, seconds=math.inf))
@@ -82,7 +84,7 @@ class WeightedRewards:
         adapter = forms.calling_as_trl if form == "TRL" else None
         return _Term(text.rpartition(":")[2], text, label, form, add(function, adapter=adapter))
 
-    def _pattern(self) -> re.Pattern[str]:
+    def _compile_pattern(self) -> re.Pattern[str]:
         try:
             return re.compile(self._settings.format_pattern, re.DOTALL)
         except re.error as error:
@@ -186,7 +188,7 @@ class WeightedRewards:
         try:
             result = await self._with_retries(make_call)
         except CallFailed as failure:
-            if not (as_text and "string indices must be integers" in str(failure)):
+            if not (as_text and await self._reads_messages(make_call(), failure)):
                 self._calls.fail(term.label, episodes, f"failed on {place}: {failure}")
                 return
             if term.gets_text:
@@ -203,6 +205,17 @@ class WeightedRewards:
         for episode, value in zip(episodes, values, strict=True):
             episode.reward.extras |= {f"{term.name}/{name}": extra for name, extra in numbers_in(logged).items()}
             self._take(term, episode, value)
+
+    async def _reads_messages(self, call: FunctionCall, failure: CallFailed) -> bool:
+        """Tells whether a function of TRL's form failed on text because it expects messages."""
+        if "string index out of range" in str(failure):  # an empty reply fails either kind, so it is filled
+            (arguments,) = call.args
+            filled = arguments | {"completions": [text or " " for text in arguments["completions"]]}
+            try:
+                await self._calls.run(replace(call, args=(filled,)))
+            except CallFailed as second:
+                failure = second
+        return bool(_TEXT_READ_AS_MESSAGE.search(str(failure)))
 
     def _take(self, term: _Term, episode: Episode, value: Any) -> None:
         reward = episode.reward
