@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -17,8 +18,18 @@ _CRASH = "its reward worker died, as after a crash in compiled code, SIGKILL or 
 
 
 def _as_future(reference: Any) -> asyncio.Future[Any]:
-    outcome = reference.future()
-    outcome.set_running_or_notify_cancel()  # so that it is never cancelled, since Ray will still complete it
+    """Returns a future of a call's result. Cancelling it spares Ray's own, which Ray will still complete."""
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def relay(done: Future[Any]) -> None:
+        error = done.exception()
+        if error is None:
+            outcome.set_result(done.result())
+        else:
+            outcome.set_exception(error)
+
+    reference.future().add_done_callback(relay)
     return asyncio.wrap_future(outcome)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -69,13 +69,6 @@ def check_columns(label: str, function: Callable[..., Any], prompt: Prompt) -> N
             raise InputError(f"{label} has TRL's form and needs the column {name}, but {prompt.place} has {columns}")
 
 
-def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Returns those of the keyword arguments that a function takes."""
-    parameters = inspect.signature(function).parameters
-    takes_any = any(one.kind is Parameter.VAR_KEYWORD for one in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_any or name in parameters}
-
-
 # A user's function gets copies, so that what it changes reaches no other.
 
 
@@ -115,20 +108,3 @@ def trl_arguments(episodes: Sequence[Episode], as_text: bool, step: int, last_st
         "completion_ids": [episode.branches[-1].tokens for episode in episodes],
         "trainer_state": SimpleNamespace(global_step=step, max_steps=last_step),
     }
-
-
-def calling_as_trl(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function of TRL's form, so that it returns its rewards and what it has given to `log_metric`."""
-
-    async def finish(rewards: Awaitable[Any], logged: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return await rewards, logged
-
-    def call(arguments: dict[str, Any]) -> Any:
-        logged: dict[str, Any] = {}
-        taken = accepted(function, arguments | {"log_metric": logged.__setitem__, "log_extra": lambda *_, **__: None})
-        if "completion_ids" in taken:
-            taken["completion_ids"] = [ids.tolist() for ids in taken["completion_ids"]]
-        rewards = function(**taken)
-        return finish(rewards, logged) if inspect.isawaitable(rewards) else (rewards, logged)
-
-    return call

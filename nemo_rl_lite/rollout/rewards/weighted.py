@@ -16,6 +16,7 @@ from nemo_rl_lite.model.reward_model import check_reward_model
 from nemo_rl_lite.rollout.calls import Calls
 from nemo_rl_lite.rollout.episodes import Episode
 from nemo_rl_lite.rollout.rewards import builtin, forms
+from nemo_rl_lite.rollout.rewards.calling import accepted, calling_as_trl
 from nemo_rl_lite.rollout.rewards.judge import Judge
 from nemo_rl_lite.rollout.rewards.math.gold import check_gold_answers
 from nemo_rl_lite.rollout.rewards.results import BadResult, numbers_in, read_result
@@ -81,7 +82,7 @@ class WeightedRewards:
             return _Term(text, text, label, "judge", add(judge, in_driver=True, seconds=math.inf))
         function = self._calls.find("reward", "rewards", text, (*BUILT_IN, f"{MODEL_PREFIX}NAME"))
         form = forms.find_form(label, function)
-        adapter = forms.calling_as_trl if form == "TRL" else None
+        adapter = calling_as_trl if form == "TRL" else None
         return _Term(text.rpartition(":")[2], text, label, form, add(function, adapter=adapter))
 
     def _compile_pattern(self) -> re.Pattern[str]:
@@ -157,7 +158,7 @@ class WeightedRewards:
         if term.form == "judge":
             return call_with(episode.messages[:-1], episode.reply, prompt.answer, prompt.row)
         if term.form == "verl":
-            return call_with(kwargs=forms.accepted(term.function.function, forms.verl_arguments(episode)))
+            return call_with(kwargs=accepted(term.function.function, forms.verl_arguments(episode)))
         return call_with(*forms.our_arguments(episode))
 
     async def _with_retries(self, make_call: Callable[[], FunctionCall]) -> Any:
