@@ -15,6 +15,7 @@ import torch
 
 from nemo_rl_lite.batch import Group, Member, Pack, Totals
 from nemo_rl_lite.cluster.group import WorkerGroup
+from nemo_rl_lite.cluster.pack_list import PackList
 from nemo_rl_lite.config.schema import PolicyConfig, Reference
 from nemo_rl_lite.loss import REFERENCE_LOGPROBS, LossFunction
 from nemo_rl_lite.model.heads import LOGPROBS, Head, LogprobHead
@@ -155,7 +156,7 @@ class Model:
         """
         chunk = [packs[:CHUNK_PACKS] for packs in plan]
         for start in range(CHUNK_PACKS, len(plan[0]) + CHUNK_PACKS, CHUNK_PACKS):
-            each = [packs for packs in chunk for _ in range(self._replica_size)]
+            each = [PackList(packs) for packs in chunk for _ in range(self._replica_size)]
             wait = self.workers.submit_each(method, each, *args, **kwargs)
             following = [packs[start : start + CHUNK_PACKS] for packs in plan]
             yield from zip(chunk, wait()[:: self._replica_size], strict=True)
