@@ -72,11 +72,13 @@ def test_eval_of_the_exported_model_repeats_the_runs_last_validation(tiny_model,
         settings += [f"grpo.rewards=['{EXAMPLES.parent}/tests/support/user_functions.py:vowels']"]
     result = rl.run(rl.load_config(algorithm, *settings))
     assert [{"step": step} | metrics for step, metrics in result.history.items()] == read_metrics(result.output_dir)
-    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
     assert main(["eval", algorithm, "--config", "run/config.yaml", f"policy.model_name={result.model_dir}"]) == 0
     scored = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert scored == {name: value for name, value in result.metrics.items() if name.startswith("validation/")}
-    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    assert files == {path: path.stat().st_mtime_ns for path in files}
+    added = [path.name for path in tmp_path.rglob("*") if path.is_file() and path not in files]
+    assert added == ["validation_samples.jsonl"] * (algorithm == "grpo")
 
 
 def test_eval_says_when_it_has_no_reference_or_no_validation_data(tiny_model, tmp_path, capsys):

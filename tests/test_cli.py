@@ -50,10 +50,11 @@ def test_defaults_are_the_schemas_and_every_key_can_be_overridden():
 )
 def test_each_algorithm_has_its_precision_and_its_help(algorithm, precision, capsys):
     defaults = SCHEMAS[algorithm](data={"train": {"data_path": "a"}})
-    overrides = [
-        f"{k}='{v}'" if isinstance(v, str) else f"{k}={json.dumps(v)}"
-        for k, v in leaves(defaults.model_dump(mode="json"))
-    ]
+
+    def typed(value):
+        return "'" + value.replace("'", r"\'") + "'" if isinstance(value, str) else json.dumps(value)
+
+    overrides = [f"{key}={typed(value)}" for key, value in leaves(defaults.model_dump(mode="json"))]
     assert load_configs(overrides, algorithm=algorithm) == [defaults]
     with pytest.raises(SystemExit):
         main([algorithm, "--help"])

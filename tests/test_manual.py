@@ -36,6 +36,7 @@ def test_every_metric_is_in_the_manual_and_every_panel_is_of_a_metric(unbroken):
     logged = {name for run in runs for record in read_metrics(run) for name in record} - {"step"}
     assert {name for panels in SECTIONS.values() for panel in panels for name in panel} <= logged
     names = {re.sub(r"(fp8_\w+|reward|precision)/.*", r"\1/", name).removeprefix("validation") for name in logged}
+    names = {re.sub(r"@\d+", "@", name) for name in names}
     manual = (ROOT / "docs/metrics.md").read_text()
     assert [name for name in names if not re.search(f"{name}[`A-Z]", manual)] == []
 

@@ -7,14 +7,11 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 import nemo_rl_lite as rl
-from nemo_rl_lite.generation.builtin.engine import TransformersEngine
-from nemo_rl_lite.generation.engine import Completion
 from nemo_rl_lite.model.vocabulary import untrained_rows
-from nemo_rl_lite.ops.sampling import PLAIN
 from tests.support.data import assistant, user
 from tests.support.oracle import stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, write_jsonl
-from tests.support.sampling import ON_RAY, take_step
+from tests.support.sampling import NOT_EXACT, ON_RAY, sample_episodes, script_replies, take_step
 from tests.support.templates import family_tokenizer
 from tests.support.tiny import VOCABULARY
 
@@ -64,10 +61,10 @@ def test_sampling_ends_at_the_generation_configs_tokens_and_the_users(tiny_model
     GenerationConfig(eos_token_id=list(range(10, 60))).save_pretrained(folder)
     asked = f"policy.generation.stop_token_ids={list(range(300, 350))}".replace(" ", "")
     with start_grpo(grpo_config(folder, tmp_path / "run", asked, "policy.generation.max_new_tokens=60")) as grpo:
-        (episodes,) = grpo.rollouts.sample((1,), grpo.job.dataset.train[:1], 32, PLAIN)
+        replies = [episode.branches[0].tokens.tolist() for episode in sample_episodes(grpo, 32)]
     stops = {END_OF_TURN, *range(10, 60), *range(300, 350)}
-    assert all(episode.tokens[-1] in stops and stops.isdisjoint(episode.tokens[:-1]) for episode in episodes)
-    assert {episode.tokens[-1] >= 300 for episode in episodes} == {False, True}
+    assert all(tokens[-1] in stops and stops.isdisjoint(tokens[:-1]) for tokens in replies)
+    assert {tokens[-1] >= 300 for tokens in replies} == {False, True}
     with pytest.raises(rl.InputError, match="stop_token_ids"):
         start_grpo(grpo_config(folder, tmp_path / "run", f"policy.generation.stop_token_ids=[{VOCABULARY}]"))
 
@@ -91,17 +88,17 @@ def test_added_tokens_resize_the_model_and_are_learned(tiny_model, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("exact", ["true", "false"])
 @pytest.mark.parametrize(
     "backend", [[], pytest.param(ON_RAY, marks=[pytest.mark.vllm, pytest.mark.slow])], ids=["ours", "vllm"]
 )
-def test_a_sampler_follows_a_resized_policy(tiny_model, tmp_path, backend):
-    config = grpo_config(
-        tiny_model("wide llama"), tmp_path, added(100), "policy.generation.stop_strings=['<t99>']", *backend
-    )
+def test_a_sampler_follows_a_resized_policy(tiny_model, tmp_path, backend, exact):
+    settings = added(100), "policy.generation.stop_strings=['<t99>']", f"policy.generation.exact={exact}"
+    config = grpo_config(tiny_model("wide llama"), tmp_path, *settings, *backend)
     with start_grpo(config) as grpo:
         assert take_step(grpo)["train/token_mult_prob_error"] < 1.0002
-        (episodes,) = grpo.rollouts.sample((1,), grpo.job.dataset.train[:1], 16, PLAIN)
-    assert max(token for episode in episodes for token in episode.tokens) >= VOCABULARY
+        episodes = sample_episodes(grpo, 16)
+    assert max(episode.branches[0].tokens.max() for episode in episodes) >= VOCABULARY
 
 
 def environment_config(tiny_model, tmp_path, response, *overrides):
@@ -142,9 +139,8 @@ def test_rewards_see_the_block_that_the_prompt_opened(tiny_model, tmp_path, monk
     tokenizer = family_tokenizer(template)
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     ids = tokenizer.encode(f"{reply}<|im_end|>", add_special_tokens=False)
-    scripted = Completion(ids, [-1.0] * len(ids), truncated=False, weight_version=0)
-    monkeypatch.setattr(TransformersEngine, "generate", lambda engine, requests, *_, **__: [scripted] * len(requests))
+    script_replies(monkeypatch, lambda prompt: ids)
     data = write_jsonl(tmp_path / "rows.jsonl", [{"question": "2+2?", "answer": "4"}])
-    settings = f"policy.tokenizer.name={tmp_path / 'tokenizer'}", f"data.validation.data_path={data}"
+    settings = f"policy.tokenizer.name={tmp_path / 'tokenizer'}", f"data.validation.data_path={data}", NOT_EXACT
     metrics = rl.evaluate(grpo_config(tiny_model("llama"), tmp_path / "run", *settings, "grpo.rewards=[math,format]"))
     assert {name: metrics[f"validation/reward/{name}"] for name in rewards} == rewards

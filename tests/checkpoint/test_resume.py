@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from nemo_rl_lite.algorithms.dpo import algorithm as dpo
 from nemo_rl_lite.algorithms.grpo.algorithm import GRPO
+from nemo_rl_lite.checkpoint.store import ALGORITHM_TENSORS, FORMAT
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.model.optimizer import CompensatedAdamW
 from nemo_rl_lite.runner.signals import StopRequest, deferring_signals
@@ -28,7 +29,6 @@ from tests.support.resuming import (
 )
 
 ASYNC, COSINE, FP8 = "grpo.async_grpo.enabled=true", "policy.scheduler.name=cosine", "policy.fp8_cfg.enabled=true"
-FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.mark.parametrize("stops", [[2], [3], [4, 6]], ids=["mid-epoch", "at an epoch's end", "twice"])
@@ -68,7 +68,7 @@ def test_the_comparison_notices_lost_state(unbroken, tiny_model, tmp_path, monke
     if lost == "optimizer":
         monkeypatch.setattr(CompensatedAdamW, "load_state", lambda o, p, s: load(o, p, s | {"mean": s["mean"] * 0}))
     else:
-        monkeypatch.setattr(GRPO, "resume", lambda g, c: c.state["algorithm"].update(rollout=None) or resume(g, c))
+        monkeypatch.setattr(GRPO, "resume", lambda g, c: c.state["algorithm"].update(rollouts={}) or resume(g, c))
     resumed = run("grpo", tiny_model("llama"), tmp_path / "run", COSINE, ASYNC)
     with pytest.raises(AssertionError):
         assert_same_weights(resumed, unbroken("grpo", COSINE, ASYNC))
@@ -82,6 +82,18 @@ def test_more_steps_extend_a_finished_run(unbroken, tiny_model, tmp_path, capsys
     assert "has finished its 4 steps" in capsys.readouterr().out
     assert_same_run(run(*arguments), unbroken(algorithm, *settings))
     assert f"changed since: {algorithm}.max_num_steps 4 -> None" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\x07")], ids=["lost", "changed"]
+)
+def test_a_damaged_rollout_makes_the_run_resume_from_the_checkpoint_before(unbroken, tiny_model, tmp_path, damage):
+    arguments = "grpo", tiny_model("llama"), tmp_path / "run", ASYNC, "checkpointing.save_period=2"
+    with stopped_after(4):
+        run(*arguments)
+    damage(tmp_path / "run/checkpoints/step_4" / ALGORITHM_TENSORS)
+    assert_same_run(run(*arguments), unbroken("grpo", ASYNC))
+    assert (tmp_path / "run/checkpoints/step_4.damaged").exists()
 
 
 def contents(folder):
@@ -190,8 +202,10 @@ def test_a_second_signal_stops_at_once_but_an_echo_does_not():
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
-def test_format_1_opens(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "stored"))
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_each_format_opens(tmp_path, monkeypatch, capsys, number):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(f"format_{number}"), tmp_path / "stored"))
+    assert json.loads(Path("run/checkpoints/step_2/state.json").read_text())["format"] == number
     command = ["grpo", "--config", "run/config.yaml", "output_dir=run"]
     command += ["cluster.launcher=local", "cluster.cpu_workers_per_node=1"]
 
@@ -202,7 +216,7 @@ def test_format_1_opens(tmp_path, monkeypatch, capsys):
     shutil.rmtree("run/model")
     assert main(command) == 0
     assert torch.equal(weights(), stored)
-    assert "the amax histories of 2 ranks were merged by maximum" in capsys.readouterr().out
+    assert ("the amax histories of 2 ranks were merged by maximum" in capsys.readouterr().out) == (number == 1)
 
     assert main([*command, "grpo.max_num_steps=3"]) == 0
     *earlier, last = results(Path("run"))
@@ -210,6 +224,7 @@ def test_format_1_opens(tmp_path, monkeypatch, capsys):
     # The rollout is the stored one. The rest differs by rounding, in another layout and perhaps on another processor.
     expected = json.loads(Path("step_3.json").read_text())
     assert last["train/reward"] == expected["train/reward"]
+    assert last["train/weight_version_lag"] == 1  # sampled again, it would have none
     assert {name: last[name] for name in expected} == pytest.approx(expected, rel=0.1)
     update = weights("after_step_3.safetensors") - stored
     assert (weights() - stored - update).norm() < 0.25 * update.norm()  # without AdamW's moments it is above 1

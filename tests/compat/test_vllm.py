@@ -8,6 +8,7 @@ import logging
 import math
 import multiprocessing
 import os
+import uuid
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
 from tests.support.oracle import stock_model
+from tests.support.sampling import sample_all
 
 pytestmark = pytest.mark.vllm
 
@@ -72,8 +74,9 @@ def reload(tensors, repack=True):
 
 
 def greedy_logprobs():
-    (completion,) = ENGINE.generate([Request([5, 6, 7], 0, 4)], Sampling(temperature=0), use_cache=False)
-    return completion.logprobs
+    request = Request([5, 6, 7], 0, 4, Sampling(temperature=0), cache_salt=uuid.uuid4().hex)
+    (completion,) = sample_all(ENGINE, [request])
+    return completion.logprobs.tolist()
 
 
 def logprobs_around_a_reload(scale, repack):
@@ -115,10 +118,10 @@ def test_cpu_linears_take_our_matmul_until_the_next_reload(in_engine):
 
 
 def first_tokens(seeds, sampling):
-    with mock.patch.object(sampler, "draw_tokens", wraps=sampler.draw_tokens) as draw:
-        completions = ENGINE.generate([Request([5, 6, 7], seed, 1) for seed in seeds], sampling, use_cache=True)
+    with mock.patch.object(sampler, "draw_each", wraps=sampler.draw_each) as draw:
+        completions = sample_all(ENGINE, [Request([5, 6, 7], seed, 1, sampling) for seed in seeds])
     assert draw.called
-    return [(completion.tokens[0], completion.logprobs[0]) for completion in completions]
+    return [(int(completion.tokens[0]), float(completion.logprobs[0])) for completion in completions]
 
 
 def test_our_drawing_follows_the_stock_models_distribution_and_each_requests_seed(in_engine, tiny_model):
@@ -132,6 +135,28 @@ def test_our_drawing_follows_the_stock_models_distribution_and_each_requests_see
     assert {token: math.exp(logprob) for token, logprob in drawn} == pytest.approx(expected, abs=1e-4)
     alone = in_engine(first_tokens, range(500, 520), sampling)
     assert [token for token, _ in alone] == [token for token, _ in drawn[500:520]]
+
+
+def counts_as_requests_run():
+    """Returns the counts of two requests when they are added, after three steps, and at their end."""
+    engine = ENGINE.llm.llm_engine
+    for name in "ab":
+        params = ENGINE._sampling_params(Request([5, 6, 7], 0, 8))
+        engine.add_request(name, {"type": "token", "prompt_token_ids": [5, 6, 7]}, params)
+    reports = [(vllm_compat.request_counts(ENGINE.llm), vllm_compat.sampled_so_far(ENGINE.llm))]
+    for _ in range(3):
+        engine.step()
+    reports.append((vllm_compat.request_counts(ENGINE.llm), vllm_compat.sampled_so_far(ENGINE.llm)))
+    while engine.has_unfinished_requests():
+        engine.step()
+    return [*reports, (vllm_compat.request_counts(ENGINE.llm), vllm_compat.sampled_so_far(ENGINE.llm))]
+
+
+def test_requests_and_their_tokens_are_counted_between_steps(in_engine):
+    added, running, finished = in_engine(counts_as_requests_run)
+    assert added == ((0, 2), {"a": 0, "b": 0})
+    assert running == ((2, 0), {"a": 3, "b": 3})
+    assert finished == ((0, 0), {})
 
 
 def transfer_engine_class():

@@ -82,19 +82,20 @@ def test_the_sampler_agrees_with_the_trainer_across_refits(grpo, sampling):
 
 
 def test_logprobs_are_those_of_the_exported_model_whatever_its_generation_config(grpo, tmp_path):
-    grpo.sampler.generate([Request(PROMPT, 0, 1)], PLAIN)  # fills the cache
+    grpo.sampler.generate([Request(PROMPT, 0, 1)])  # fills the cache
     take_step(grpo)
     grpo.policy.export(tmp_path)
     model = stock_model(tmp_path)
     requests = [Request(PROMPT[: 77 - seed % 5], seed, 12) for seed in range(30)]
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert model.generation_config.top_k == 2
-    completions = grpo.sampler.generate(requests, PLAIN)
+    completions = grpo.sampler.generate(requests)
     for request, completion in zip(requests, completions, strict=True):
-        assert completion.logprobs == pytest.approx(
-            stock_logprobs(model, request.prompt, completion.tokens).tolist(), abs=1e-4
-        )
-        texts = [tiny_tokenizer().decode(ids) for ids in (completion.tokens[:-1], completion.tokens)]
+        tokens = completion.tokens.tolist()
+        expected = stock_logprobs(model, request.prompt, tokens)
+        assert completion.logprobs.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+        texts = [tiny_tokenizer().decode(ids) for ids in (tokens[:-1], tokens)]
+        assert completion.text == texts[0 if tokens[-1] == 2 else 1]
         assert STOP not in texts[0]
         assert completion.truncated == (STOP not in texts[1] and completion.tokens[-1] != 2)
         assert len(completion.tokens) == 12 or not completion.truncated
@@ -102,21 +103,33 @@ def test_logprobs_are_those_of_the_exported_model_whatever_its_generation_config
 
 
 def test_tokens_come_as_often_as_their_logprobs_say(grpo):
-    completions = grpo.sampler.generate([Request([5, 6], seed, 1) for seed in range(1500)], Sampling(2.0, top_k=4))
+    completions = grpo.sampler.generate([Request([5, 6], seed, 1, Sampling(2.0, top_k=4)) for seed in range(1500)])
     chances = {completion.tokens[0]: torch.tensor(completion.logprobs[0]).exp().item() for completion in completions}
     assert len(chances) == 4
     assert sum(chances.values()) == pytest.approx(1, abs=1e-4)
     for token, chance in chances.items():
-        assert sum(completion.tokens == [token] for completion in completions) / 1500 == pytest.approx(chance, abs=0.05)
+        assert sum(completion.tokens[0] == token for completion in completions) / 1500 == pytest.approx(
+            chance, abs=0.05
+        )
 
 
 def test_a_request_depends_on_its_seed_and_not_on_its_batch_or_replica(grpo):
-    requests = [Request(PROMPT[: 5 + seed % 3], seed, 8) for seed in range(12)]
-    first = grpo.sampler.generate(requests, Sampling(2.0))  # by seed
-    assert len({tuple(completion.tokens) for completion in first}) >= 11
+    requests = [Request(PROMPT[: 5 + seed % 3], seed, 8, Sampling(2.0)) for seed in range(12)]
+    first = [completion.tokens.tolist() for completion in grpo.sampler.generate(requests)]  # by seed
+    assert len(set(map(tuple, first))) >= 11
     for some in (random.Random(0).sample(requests, 7), requests[-1:]):
-        again = grpo.sampler.generate(some, Sampling(2.0))
-        assert [completion.tokens for completion in again] == [first[request.seed].tokens for request in some]
+        again = grpo.sampler.generate(some)
+        assert [completion.tokens.tolist() for completion in again] == [first[request.seed] for request in some]
+
+
+def test_requests_in_one_batch_keep_their_own_sampling(grpo):
+    samplings = [Sampling(temperature=0), Sampling(2.0, top_k=3), Sampling(0.7, 0.8)]
+    requests = [Request(PROMPT[:9], seed, 8, samplings[seed % 3]) for seed in range(12)]
+    mixed = grpo.sampler.generate(requests)
+    for first in range(3):
+        for together, apart in zip(mixed[first::3], grpo.sampler.generate(requests[first::3]), strict=True):
+            assert together.tokens.tolist() == apart.tokens.tolist()
+            assert together.logprobs.tolist() == pytest.approx(apart.logprobs.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("skipped", ["model.layers.1.self_attn.k_proj.weight", "model.embed_tokens.weight"])
@@ -133,14 +146,17 @@ def test_a_skipped_tensor_stops_the_run_and_is_named(grpo, skipped):
 
 def test_an_engines_failure_is_one_message_with_its_cause(grpo):
     def failing(_):
-        def generate(*_, **__):
+        def step(*_, **__):
             raise RuntimeError("the step failed") from ValueError("no such page\nand a second line")
 
-        return generate
+        return step
 
-    method = "generate" if grpo.sampler.backend == "vllm" else "_generate_batch"
+    def owner_of(engine):
+        return engine.llm.llm_engine if hasattr(engine, "llm") else engine
+
+    method = "step" if grpo.sampler.backend == "vllm" else "_new_batch"
     with (
-        replaced_in_engines(grpo, lambda engine: getattr(engine, "llm", engine), method, failing),
+        replaced_in_engines(grpo, owner_of, method, failing),
         pytest.raises(RunError, match=r"^generation worker \d failed: ValueError: no such page\.[^\n]*$"),
     ):
         take_step(grpo)
@@ -149,7 +165,7 @@ def test_an_engines_failure_is_one_message_with_its_cause(grpo):
 def test_a_stale_cache_is_blamed_on_the_weights(grpo, capsys):
     if grpo.sampler.backend != "vllm":
         pytest.skip("only vLLM keeps a cache between calls")
-    with replaced_in_engines(grpo, lambda engine: engine.llm, "reset_prefix_cache", lambda _: lambda: True):
+    with replaced_in_engines(grpo, lambda engine: engine.llm, "reset_prefix_cache", lambda _: lambda **_: True):
         errors = [take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)]
     assert errors[0] < 1.0002 < 1.01 < errors[1]
     assert "policy.generation.vllm_cfg.enable_prefix_caching=false" in capsys.readouterr().out

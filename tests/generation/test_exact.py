@@ -13,6 +13,7 @@ from nemo_rl_lite.generation.builtin import engine, paged
 from nemo_rl_lite.generation.engine import Request
 from nemo_rl_lite.model.heads import LogprobHead
 from nemo_rl_lite.ops import draw, linear
+from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.tracking.run_folder import REPORT
@@ -20,7 +21,7 @@ from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.exactness import COLD, HOT, LORA, TOP_K, TOP_P, TURNS, assert_exact_steps
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import PRECISIONS, grpo_config, read_metrics, start_grpo, trained
-from tests.support.sampling import in_engines, take_step
+from tests.support.sampling import as_lists, in_engines, sample_all, take_step
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gemma2", "gpt2", "phi", "phi3", "olmo2", "granite"]
 OPTIONS = itertools.cycle([(COLD, TOP_P), (HOT, LORA), (TOP_K, *TURNS), (HOT, TOP_P, LORA, *TURNS)])
@@ -33,26 +34,27 @@ def test_every_token_has_the_trainers_bits_across_refits(tiny_model, tmp_path, f
         assert_exact_steps(grpo)
 
 
-def random_requests(lengths, copies, new_tokens):
+def random_requests(lengths, copies, new_tokens, sampling=PLAIN):
     rng = random.Random(0)
     prompts = [[rng.randrange(3, 384) for _ in range(length)] for length in lengths]
-    return [Request(prompt, seed, new_tokens) for seed, prompt in enumerate(prompts * copies)]
+    return [Request(prompt, seed, new_tokens, sampling) for seed, prompt in enumerate(prompts * copies)]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_long_prompts_in_chunks_give_the_stock_logprobs_whatever_the_batch(tiny_model, tmp_path, monkeypatch, family):
     requests = random_requests([1, 31, 32, 64, 333], copies=3, new_tokens=40)
-    with start_grpo(grpo_config(tiny_model(family), tmp_path)) as grpo:
-        together = grpo.sampler.generate(requests, PLAIN)
+    with start_grpo(grpo_config(tiny_model(family), tmp_path, "policy.max_total_sequence_length=400")) as grpo:
+        together = grpo.sampler.generate(requests)
         groups = [Group(request.prompt, [done.tokens]) for request, done in zip(requests, together, strict=True)]
         outputs = grpo.policy.forward(groups, LogprobHead(PLAIN))
-        monkeypatch.setattr(paged, "PREFILL_TOKENS", 50)
-        monkeypatch.setattr(engine, "CACHE_TOKENS", 800)
-        assert grpo.sampler.generate(requests[::-1], PLAIN) == together[::-1]
+        monkeypatch.setattr(paged, "STEP_TOKENS", 50)
+        monkeypatch.setattr(paged, "CACHE_TOKENS", 800)  # so that requests wait, and join as others finish
+        assert as_lists(grpo.sampler.generate(requests[::-1])) == as_lists(together[::-1])
     stock = stock_model(tiny_model(family))
     for request, done, (output,) in zip(requests, together, outputs, strict=True):
         assert torch.equal(output.logprobs, torch.tensor(done.logprobs))
-        assert done.logprobs == pytest.approx(stock_logprobs(stock, request.prompt, done.tokens).tolist(), abs=2e-4)
+        expected = stock_logprobs(stock, request.prompt, done.tokens.tolist())
+        assert done.logprobs.tolist() == pytest.approx(expected.tolist(), abs=2e-4)
 
 
 def plant_stock_norm(engine):
@@ -159,13 +161,15 @@ def test_adapters_stay_unmerged_and_a_refit_sends_only_them(tiny_model, tmp_path
 def test_a_batchs_memory_is_bounded_by_its_logits(tiny_model, tmp_path, monkeypatch, exact):
     def peak_bytes(most_logits):
         monkeypatch.setattr(engine, "CHUNK_ELEMENTS", most_logits)
+        monkeypatch.setattr(paged, "CACHE_TOKENS", 400 * CPU_PAGE_TOKENS)  # the profiler counts untouched pages too
         config = grpo_config(tiny_model("wordy llama"), tmp_path, f"policy.generation.exact={exact}")
+        requests = random_requests([4], copies=400, new_tokens=1, sampling=Sampling(top_p=0.9))
         with start_grpo(config) as grpo, profile(profile_memory=True) as recording:
             monkeypatch.setattr("nemo_rl_lite.ops.backends.heap._MIN_ELEMENTS", 1 << 40)  # the profiler sees no malloc
-            completions = grpo.sampler.generate(random_requests([4], copies=400, new_tokens=1), Sampling(top_p=0.9))
+            (completions,) = in_engines(grpo, lambda engine: sample_all(engine, requests))  # nor another thread
         events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         sizes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
-        return sizes.cumsum(0).max(), [completion.tokens for completion in completions]
+        return sizes.cumsum(0).max(), [completion.tokens.tolist() for completion in completions]
 
     (bounded, tokens), (whole, same_tokens) = peak_bytes(1 << 18), peak_bytes(1 << 30)
     assert bounded < 400 * 4 * 20_000 / 2 < whole / 2

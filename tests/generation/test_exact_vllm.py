@@ -1,6 +1,7 @@
 """The exact sampler in real vLLM, refitted from two workers through Ray."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from nemo_rl_lite.utils.errors import RunError
 from tests.support.exactness import COLD, HOT, LORA, TOP_K, TOP_P, TURNS, assert_exact_steps
 from tests.support.resuming import assert_same_run
 from tests.support.runs import PRECISIONS, grpo_config, start_grpo, trained
-from tests.support.sampling import in_engines, take_step, watch_scheduler
+from tests.support.sampling import as_lists, in_engines, take_step, watch_scheduler
 
 pytestmark = pytest.mark.vllm
 
@@ -38,10 +39,10 @@ def cases():
             )
 
 
-def long_requests():
+def long_requests(sampling):
     rng = random.Random(0)
     system = [rng.randrange(3, 384) for _ in range(70)]
-    return [Request(system + [5 + seed % 3] * (seed % 3 * 9), seed, 100) for seed in range(12)]
+    return [Request(system + [5 + seed % 3] * (seed % 3 * 9), seed, 100, sampling) for seed in range(12)]
 
 
 def plant_stock_activation(engine):
@@ -57,14 +58,15 @@ def test_every_token_has_the_trainers_bits_however_it_is_scheduled(tiny_model, t
         in_engines(grpo, watch_scheduler)
         assert_exact_steps(grpo)
 
-        requests = long_requests()
-        completions = grpo.sampler.generate(requests, grpo.sampling)
+        requests = long_requests(grpo.sampling)
+        completions = grpo.sampler.generate(requests)
         groups = [Group(request.prompt, [done.tokens]) for request, done in zip(requests, completions, strict=True)]
         for done, (output,) in zip(completions, grpo.policy.forward(groups, LogprobHead(grpo.sampling)), strict=True):
             assert torch.equal(output.filtered, torch.tensor(done.logprobs))
         (seen,) = in_engines(grpo, lambda engine: engine.seen)
         assert min(seen["chunked prefills"], seen["cache hits"], seen["preemptions"]) > 0, seen
-        assert grpo.sampler.generate(requests[-1:], grpo.sampling, use_cache=False) == completions[-1:]
+        uncached = grpo.sampler.generate([replace(requests[-1], cache_salt="its own")])
+        assert as_lists(uncached) == as_lists(completions[-1:])
 
 
 @pytest.mark.long

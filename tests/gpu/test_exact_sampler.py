@@ -33,6 +33,7 @@ from tests.support.operators import ATTENTION_SCALE, assert_near, both_ways, noi
 from tests.support.paging import attend_in_pieces
 from tests.support.runs import load_policy, read_metrics, trained
 from tests.support.timing import is_real_gpu
+from tests.support.tiny import tiny_tokenizer
 
 BF16 = torch.bfloat16
 
@@ -130,10 +131,12 @@ def test_its_bits_and_its_cost_on_long_sequences(device, group, report, tmp_path
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=BF16).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)  # an engine decodes what it samples
     rng = random.Random(0)
     prompts = [[rng.randrange(config.vocab_size) for _ in range(length)] for length in (prompt, prompt // 3)]
-    requests = [Request(ids, seed, reply) for seed, ids in enumerate(ids for ids in prompts for _ in range(copies))]
     sampling = Sampling(0.7, 0.95)
+    repeated = [ids for ids in prompts for _ in range(copies)]
+    requests = [Request(ids, seed, reply, sampling) for seed, ids in enumerate(repeated)]
 
     def seconds_of(function):
         """Times the second call. Each ends by reading a value."""
@@ -147,13 +150,14 @@ def test_its_bits_and_its_cost_on_long_sequences(device, group, report, tmp_path
         engines = Engines(EngineSpec(GenerationConfig(), "transformers"), engine, lambda: Link("memory"))
         sampler = Sampler(engines, policy, prompt + reply, [], None)
         assert sampler.refit(version=0) == []
-        completions, sampling_seconds = seconds_of(functools.partial(sampler.generate, requests, sampling))
+        completions, sampling_seconds = seconds_of(functools.partial(sampler.generate, requests))
         sampler.sleep()
+        sampler.dispatcher.close()
         replies = [completion.tokens for completion in completions]
         groups = [Group(ids, replies[i * copies :][:copies], separable=True) for i, ids in enumerate(prompts)]
         outputs = policy.forward(groups, LogprobHead(sampling))
         computed = torch.cat([output.filtered for of_group in outputs for output in of_group])
-        sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+        sampled = torch.cat([torch.from_numpy(completion.logprobs) for completion in completions])
         mismatched = int((computed != sampled).sum())
         _, training_seconds = seconds_of(functools.partial(policy.forward_backward, groups, sft_loss))
         times = f"sampling {sampling_seconds:.2f} s, forward and backward {training_seconds:.3f} s"

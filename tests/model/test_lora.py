@@ -20,6 +20,7 @@ from tests.support.runs import (
     read_metrics,
     trained,
 )
+from tests.support.sampling import NOT_EXACT
 from tests.support.tiny import random_pairs
 
 LORA, KEY = {"enabled": True, "dim": 4, "alpha": 12}, "policy.dtensor_cfg.lora_cfg"
@@ -80,8 +81,8 @@ def test_sft_learns(tiny_model, tmp_path):
     assert last["validation/loss"] < first["validation/loss"] - 1
 
 
-def test_grpo_samples_from_the_merged_weights(tiny_model, tmp_path):
-    settings = [f"{KEY}.enabled=true", "grpo.max_num_steps=3", "grpo.val_at_start=false"]
+def test_grpos_stock_sampler_follows_the_adapters(tiny_model, tmp_path):
+    settings = [f"{KEY}.enabled=true", "grpo.max_num_steps=3", "grpo.val_at_start=false", NOT_EXACT]
     records = read_metrics(trained(grpo_config(tiny_model("llama"), tmp_path, *settings)))
     assert max(record["train/token_mult_prob_error"] for record in records) < 1.0002
     assert records[0]["train/kl_penalty"] == 0 < 1e-3 < records[-1]["train/kl_penalty"]

@@ -55,7 +55,7 @@ def test_grpo_saves_and_resumes_to_the_bit_while_the_policy_is_offloaded(tiny_mo
 
 
 def test_colocated_sides_take_turns_and_a_diagnosis_leaves_nothing(tiny_model, tmp_path, monkeypatch, capsys):
-    held = {"load": [], "generate": [], "run_batch": []}
+    held = {"load": [], "_new_batch": [], "run_batch": []}
 
     def watch(owner, method):
         real = getattr(owner, method)
@@ -69,7 +69,7 @@ def test_colocated_sides_take_turns_and_a_diagnosis_leaves_nothing(tiny_model, t
         monkeypatch.setattr(owner, method, watched)
 
     watch(TransformersEngine, "load")
-    watch(TransformersEngine, "generate")
+    watch(TransformersEngine, "_new_batch")
     watch(RefitWorker, "run_batch")
     gc.collect()
     before = torch.cuda.memory_allocated()
@@ -79,7 +79,7 @@ def test_colocated_sides_take_turns_and_a_diagnosis_leaves_nothing(tiny_model, t
 
     weights = (folder / "model/model.safetensors").stat().st_size  # in bf16, as the engine has them
     assert max(held["load"]) < 0.05 * weights
-    assert 0.9 * weights < min(held["generate"]) <= max(held["generate"]) < 1.1 * weights
+    assert 0.9 * weights < min(held["_new_batch"]) <= max(held["_new_batch"]) < 1.1 * weights
     assert held["run_batch"][2] - held["run_batch"][1] < 0.05 * weights
     assert held["run_batch"][1] < 6.05 * weights  # fp32 at most, and two moments
 
