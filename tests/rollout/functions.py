@@ -1,9 +1,11 @@
-"""Tools, as a user would write them."""
+"""Tools and an environment, as a user would write them."""
 
 from __future__ import annotations
 
 import asyncio
+import os
 import time
+from pathlib import Path
 from typing import Literal
 
 import pydantic
@@ -56,6 +58,26 @@ def sleep(seconds: float):
 
 async def nap(seconds: float):
     await asyncio.sleep(seconds)
+
+
+def process_id():
+    return os.getpid()
+
+
+class Counts:
+    """Gives each turn its number as a reward, and leaves a file when it is closed."""
+
+    def __init__(self, row):
+        self.folder = Path(row["folder"])
+        self.turns = 0
+
+    def step(self, messages):
+        self.turns += 1
+        return "Go on", self.turns
+
+    def close(self):
+        with open(self.folder / "closed", "a") as file:
+            print(os.getpid(), file=file)
 
 
 def untyped(a):

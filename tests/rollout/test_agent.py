@@ -111,6 +111,20 @@ def test_a_reply_that_was_asked_for_again_is_continued_from_its_latest_tokens():
     assert "Second" in sampler.tokenizer.decode(sampler.requests[2].prompt)
 
 
+def test_the_branches_do_not_depend_on_which_fork_came_first():
+    def layout(*questions):
+        def program(client):
+            first = ask(client).choices[0].message
+            for question in questions:
+                ask(client, [*QUESTION, first, user(question)])
+
+        (episode,), sampler = play_with(program)
+        assert_holds_what_was_sampled([episode], sampler)
+        return [(branch.ids.tolist(), branch.sampled.tolist()) for branch in episode.branches]
+
+    assert layout("Why?", "Sure?") == layout("Sure?", "Why?")
+
+
 def test_streams_choices_stops_and_limits(capsys):
     def program(client):
         assert [model.id for model in client.models.list()] == ["policy"]
@@ -244,6 +258,19 @@ def test_an_agent_that_hangs_or_asks_nothing_is_masked():
         rl.register_agent("agent")(agent)
         (episode,), _ = play(["19"], agent="agent", reward_timeout_seconds=0.5)
         assert (episode.reward.masked, episode.reward.timeouts) == (True, timeouts)
+
+
+def test_an_async_agent_works_where_a_loop_is_running_as_in_jupyter():
+    @rl.register_agent("agent")
+    async def agent(base_url, api_key, row):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+            return int((await ask(client, row["question"])).choices[0].message.content)
+
+    async def cell():
+        return play(["19"], agent="agent")
+
+    (episode,), _ = asyncio.run(cell())
+    assert episode.reward.total == 19
 
 
 def test_the_samplers_failure_is_not_blamed_on_the_agent():

@@ -1,6 +1,7 @@
 """Whole GRPO runs with agents and tools, and their validation, in process on a tiny model."""
 
 import itertools
+import os
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ import nemo_rl_lite as rl
 from nemo_rl_lite.cluster.dispatch import Dispatcher
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.rollout.summary import pass_at_k
+from nemo_rl_lite.utils.event_loop import run_until
 from tests.rollout.scripted import ScriptedSampler
 from tests.rollout.test_tools import call, named
 from tests.support.oracle import stock_logprobs, stock_model
@@ -25,7 +27,7 @@ AGENTS = Path(__file__).with_name("agents.py")
 
 @pytest.fixture
 def config(tiny_model, tmp_path):
-    rows = [{"prompt": f"What is {n} + 7?", "answer": n + 7} for n in range(6)]
+    rows = [{"prompt": f"What is {n} + 7?", "answer": n + 7, "folder": str(tmp_path)} for n in range(6)]
     data = [f"data.train.data_path={write_jsonl(tmp_path / 'train.jsonl', rows[:3])}", "grpo.val_at_start=false"]
     data += [f"data.validation.data_path={write_jsonl(tmp_path / 'held.jsonl', rows[3:])}", "grpo.max_num_epochs=9"]
 
@@ -117,9 +119,19 @@ def test_each_token_that_an_agent_sampled_is_scored_once_as_the_stock_model_woul
 
 
 def test_a_run_with_an_agent_stays_exact_and_repeats(config):
-    first, second = (trained(config(f"grpo.agent='{AGENTS}:branches'", name=name)) for name in "ab")
+    settings = [f"grpo.agent='{AGENTS}:branches'", "grpo.num_prompts_per_step=1", "grpo.num_generations_per_prompt=3"]
+    first, second = (trained(config(*settings, name=name)) for name in "ab")
+    assert all(record["train/grad_norm"] > 0 for record in read_metrics(first))
     assert [record["train/sampler_mismatched_tokens"] for record in read_metrics(first)] == [0, 0]
     assert (first / "model/model.safetensors").read_bytes() == (second / "model/model.safetensors").read_bytes()
+
+
+def test_an_agent_trains_asynchronously_in_minibatches(config):
+    settings = [f"grpo.agent='{AGENTS}:branches'", "grpo.num_prompts_per_step=1", "policy.train_global_batch_size=2"]
+    settings += ["grpo.async_grpo={enabled:true,max_trajectory_age_steps:2,in_flight_weight_updates:true}"]
+    records = read_metrics(trained(config(*settings, "grpo.max_num_steps=3")))
+    assert [(one["train/num_valid_samples"], one["train/avg_turns_per_sample"]) for one in records] == [(4, 5)] * 3
+    assert all(one["train/weight_version_lag"] <= 2 and one["train/grad_norm"] > 0 for one in records)
 
 
 def test_a_step_with_tools_trains_on_the_replies_alone(config, tiny_model, monkeypatch):
@@ -138,6 +150,26 @@ def test_a_step_with_tools_trains_on_the_replies_alone(config, tiny_model, monke
     assert (metrics["train/tool_calls_per_sample"], metrics["train/tool_error_rate"]) == (1, 0.5)
     assert '"description": "Adds two numbers."' in sampler.tokenizer.decode(sampler.requests[0].prompt)
     assert "<tool_response>\n8\n</tool_response>" in sampler.tokenizer.decode(sampler.requests[6].prompt)
+
+
+@pytest.mark.slow
+def test_tools_and_a_class_run_in_reward_workers(config, tmp_path, monkeypatch):
+    tool, environment = named("process_id", "Counts")
+    settings = [f"grpo.tools=['{tool}']", f"grpo.environment='{environment}'", "grpo.rewards=[]"]
+    settings += ["cluster.launcher=ray", "grpo.reward_workers=2", "grpo.max_rollout_turns=3"]
+    settings += [
+        f"policy.tokenizer.chat_template='{FOLDER / 'qwen2_5.jinja'}'",
+        "policy.generation.backend=transformers",
+    ]
+    sampler = ScriptedSampler(tiny_tokenizer(), [call("process_id")] * 4 + ["7"])
+    with start_grpo(config(*settings, "policy.generation.exact=false")) as grpo:
+        monkeypatch.setattr(grpo.sampler, "submit_evenly", lambda requests: sampler.submit(requests, None))
+        (episodes,) = run_until(grpo.rollouts.run(grpo.plan(1, grpo.job.dataset.train[:1])))
+    assert [episode.reward.total for episode in episodes] == [1 + 2] * 4
+    closers = (tmp_path / "closed").read_text().split()
+    assert len(closers) == 4
+    assert all(episode.messages[2]["content"].isdigit() for episode in episodes)
+    assert str(os.getpid()) not in {*closers, *(episode.messages[2]["content"] for episode in episodes)}
 
 
 def by_enumeration(outcomes, k):

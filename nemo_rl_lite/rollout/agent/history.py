@@ -7,6 +7,7 @@ afresh. Either way a reply is trained on once, in exactly the context that it wa
 import json
 import zlib
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,31 +26,28 @@ from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.event_loop import all_of
 
 
-class _Turn(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Turn:
     """A reply that the agent has been given."""
 
     gist: list[Any]  # of the request's tools and variables, its messages and the reply
     as_sampled: list[Message]  # those messages, with each of our replies as its plain text
-    branch: Branch
-    end: int  # how many of the branch's tokens lead up to it, with its own
+    context: "_Context"
+    completion: Completion
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([self.context.ids, self.completion.tokens])
 
 
 class _Context(NamedTuple):
     """What a request's replies are sampled after."""
 
     parent: _Turn | None
-    added_ids: list[int]  # after the parent's reply, or else the whole prompt
+    prompt: list[int]  # of the first turn that it continues, or its own
+    ids: np.ndarray  # all of it
     gist: list[Any]
     as_sampled: list[Message]
-
-    def new_branch(self) -> Branch:
-        """Returns the context as a branch with nothing to train on yet."""
-        if self.parent is None:
-            return Branch(self.added_ids)
-        branch = Branch(self.parent.branch.prompt)
-        branch.add_context(self.parent.branch.tokens[: self.parent.end])
-        branch.add_context(self.added_ids)
-        return branch
 
 
 def _gist(message: Message) -> tuple[Any, ...]:
@@ -83,23 +81,37 @@ class History:
         self.is_exhausted = False  # it has refused a request for want of tokens or turns
 
     async def complete(self, request: ChatRequest, messages: list[Message]) -> list[Choice]:
-        """Samples a request's replies, and adds them to the episode. Raises ApiError if it refuses."""
+        """Samples a request's replies, and counts them in the episode. Raises ApiError if it refuses."""
         try:
             context = self._context(request, _with_tool_names(messages))
         except (BadExample, InputError) as problem:
             raise ApiError(400, f"The request {problem}", param="messages") from None
-        ids = context.new_branch().ids
+        ids = context.ids
         count = request.n or 1
         self._check_room(len(ids), count)
 
         # Seeds follow the context, and not the order of arrival, which concurrent requests do not repeat.
-        digest = zlib.crc32(np.asarray(ids, np.int32).tobytes())
+        digest = zlib.crc32(ids.tobytes())
         first = self._repeats[digest]
         self._repeats[digest] += count
         limit = request.max_completion_tokens or request.max_tokens
         streams = [(*self._episode.stream, digest, first + index) for index in range(count)]
         sampling = [self._requests.generate(stream, self._home, ids, limit, request.stop_strings) for stream in streams]
-        return [self._record(request, context, ids, completion) for completion in await all_of(sampling)]
+        return [self._record(request, context, completion) for completion in await all_of(sampling)]
+
+    def branches(self) -> list[Branch]:
+        """Lays the replies out as sequences, in a way that does not depend on the order in which they arrived."""
+        branches = []
+        ending_with: dict[_Turn | None, Branch] = {}
+        for turn in sorted(self._turns, key=lambda turn: turn.ids.tobytes()):  # so each comes after its parent
+            branch = ending_with.pop(turn.context.parent, None)
+            if branch is None:
+                branch = Branch(turn.context.prompt)
+                branches.append(branch)
+            branch.add_context(turn.context.ids[len(branch) :])
+            branch.add_reply(turn.completion)
+            ending_with[turn] = branch
+        return branches
 
     def _check_room(self, length: int, replies: int) -> None:
         limit = self._requests.max_length
@@ -123,12 +135,13 @@ class History:
         if not earlier:
             ids = encoder.prompt_ids(messages, tools)
             encoder.notes.clear()
-            return _Context(None, ids, gist, messages)
+            return _Context(None, ids, np.asarray(ids, np.int32), gist, messages)
         parent = max(reversed(earlier), key=lambda turn: len(turn.gist))  # of replies that read alike, the latest
         added = messages[len(parent.as_sampled) :]
-        last_token = int(parent.branch.tokens[parent.end - 1])
+        last_token = int(parent.completion.tokens[-1])
         ids = response_ids(encoder, parent.as_sampled, added, tools, last_token)
-        return _Context(parent, ids, gist, parent.as_sampled + added)
+        whole = np.concatenate([parent.ids, np.asarray(ids, np.int32)])
+        return _Context(parent, parent.context.prompt, whole, gist, parent.as_sampled + added)
 
     def _message(self, request: ChatRequest, ids: Any, completion: Completion) -> Message:
         """Returns a reply as the agent gets it."""
@@ -147,20 +160,12 @@ class History:
             message["tool_calls"] = [{"id": f"c{len(self._turns):04}{n:04}"} | call for n, call in numbered]
         return message
 
-    def _record(self, request: ChatRequest, context: _Context, ids: Any, completion: Completion) -> Choice:
+    def _record(self, request: ChatRequest, context: _Context, completion: Completion) -> Choice:
         episode = self._episode
-        parent = context.parent
-        if parent and parent.end == len(parent.branch.tokens):  # nothing has followed it yet
-            branch = parent.branch
-            branch.add_context(context.added_ids)
-        else:
-            branch = context.new_branch()
-            episode.branches.append(branch)
-        branch.add_reply(completion)
-
+        ids = context.ids
         message = self._message(request, ids, completion)
         as_sampled = [*context.as_sampled, {"role": "assistant", "content": completion.text}]
-        self._turns.append(_Turn([*context.gist, _gist(message)], as_sampled, branch, len(branch.tokens)))
+        self._turns.append(_Turn([*context.gist, _gist(message)], as_sampled, context, completion))
         episode.messages = as_sampled
         episode.opened_reasoning = self._encoder.opened_reasoning(ids)
         episode.turns += 1

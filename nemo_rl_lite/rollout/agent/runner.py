@@ -105,8 +105,8 @@ class Agent:
         if problem:
             calls.fail(self._function.label, [episode], problem)
         episode.truncated |= history.is_exhausted
+        episode.branches = history.branches()
         episode.reward.masked |= not episode.branches
-        episode.branches.sort(key=lambda branch: (branch.prompt, branch.tokens.tobytes()))  # not in order of arrival
 
     def _take(self, episode: Episode, result: Any) -> None:
         if result is TIMED_OUT:
