@@ -25,10 +25,16 @@ from tests.support.sampling import as_lists, in_engines, sample_all, take_step
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gemma2", "gpt2", "phi", "phi3", "olmo2", "granite"]
 OPTIONS = itertools.cycle([(COLD, TOP_P), (HOT, LORA), (TOP_K, *TURNS), (HOT, TOP_P, LORA, *TURNS)])
-CASES = [(family, precision, next(OPTIONS)) for family in FAMILIES for precision in PRECISIONS]
 
 
-@pytest.mark.parametrize(("family", "precision", "options"), CASES, ids=[f"{a}-{b}" for a, b, _ in CASES])
+def cases():
+    for family, precision in itertools.product(FAMILIES, PRECISIONS):
+        is_in_ci = precision == "bfloat16" or family in ("llama", "gemma3")
+        marks = [] if is_in_ci else [pytest.mark.slow]
+        yield pytest.param(family, precision, next(OPTIONS), marks=marks, id=f"{family}-{precision}")
+
+
+@pytest.mark.parametrize(("family", "precision", "options"), list(cases()))
 def test_every_token_has_the_trainers_bits_across_refits(tiny_model, tmp_path, family, precision, options):
     with start_grpo(grpo_config(tiny_model(family), tmp_path, f"precision={precision}", *options)) as grpo:
         assert_exact_steps(grpo)

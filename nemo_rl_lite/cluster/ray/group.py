@@ -127,6 +127,6 @@ class RayGroup(WorkerGroup[Worker]):
         if is_cut_off:
             return self._watch.fail(WorkerLost(f"{self._watch.describe(name)} is cut off: {summarize(cause)}"))
         if self._role == "generation" and "VLLM_LOGGING_LEVEL" not in os.environ:  # its traceback is mostly vLLM's
-            reason = root_cause(error.traceback_str) or summarize(cause)
+            reason = root_cause(str(error)) or summarize(cause)
             return RunError(f"{name} failed: {reason}. logger.verbose=true shows more")
         return RunError(f"{name} failed:\n{error}")
