@@ -25,11 +25,11 @@ GRPO_SETTINGS = [
     f"data.train.data_path={FOLDER}/train.jsonl",
     f"data.validation.data_path={FOLDER}/validation.jsonl",
     "grpo.num_prompts_per_step=4",
-    "grpo.max_num_steps=5",
+    "grpo.max_num_steps=4",
     "grpo.max_rollout_turns=2",
     "grpo.num_val_generations_per_prompt=2",
     "policy.generation.max_new_tokens=40",
-    "policy.optimizer.kwargs.lr=1e-5",
+    "policy.optimizer.kwargs.lr=6e-5",
 ]
 
 
