@@ -115,4 +115,4 @@ def test_an_export_keeps_the_update_and_says_what_bf16_would_lose(
     assert merged.dtype == dtype
     assert errors[0] < 0.1
     (said,) = re.findall(r"update by ([\d.]+)%", capsys.readouterr().out)
-    assert float(said) / 100 == pytest.approx(errors[1], rel=0.2)
+    assert float(said) / 100 == pytest.approx(errors[1].item(), rel=0.2)
