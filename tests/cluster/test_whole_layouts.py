@@ -29,7 +29,7 @@ def test_a_checkpoint_from_two_workers_resumes_on_one_and_on_tp_2(unbroken, tiny
 
 @pytest.mark.long
 def test_grpo_refits_from_a_split_policy(unbroken, tiny_model, tmp_path):
-    settings = FP32, "grpo.max_num_steps=3", "policy.generation.top_k=100"
+    settings = FP32, "grpo.max_num_steps=3", "policy.generation.top_k=100", "policy.generation.exact=false"
     layout = "cluster.launcher=ray", "cluster.cpu_workers_per_node=4", TP, CP
     folder = run("grpo", tiny_model("llama"), tmp_path / "run", *settings, *layout)
     assert max(record["train/token_mult_prob_error"] for record in results(folder)[1:]) < 1.0001

@@ -83,9 +83,8 @@ def records_of(folder):
 
 
 def test_an_offline_run_holds_the_samples_as_tables_one_alert_and_the_verdict(tiny_model, tmp_path):
-    folder = run(
-        "grpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true", "grpo.logprob_error_threshold=1"
-    )
+    high_error = "policy.generation.exact=false", "grpo.logprob_error_threshold=1"
+    folder = run("grpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true", *high_error)
     records, samples = records_of(folder), read_metrics(folder, "samples.jsonl")
     paths = [
         json.loads(item.value_json)
