@@ -120,8 +120,8 @@ def measure(folder: Path, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another checkout of this project")
-    parser.add_argument("--delay", type=float, default=3.0, help="in seconds")
-    parser.add_argument("--steps", type=int, default=10, help="in each run")
+    parser.add_argument("--delay", type=float, default=10.0, help="in seconds")
+    parser.add_argument("--steps", type=int, default=5, help="in each run")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
