@@ -13,6 +13,11 @@ SINGLE_NODE_ENV = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPB
 LOG_LEVELS = {"TRANSFORMERS_VERBOSITY": "info", "VLLM_LOGGING_LEVEL": "INFO", "RAY_LOGGER_LEVEL": "info"}
 
 
+def shows_vllm_logs() -> bool:
+    """Whether vLLM was asked for more than its warnings. Importing TRL also sets its variable, to a quiet level."""
+    return os.environ.get("VLLM_LOGGING_LEVEL", "").upper() in ("DEBUG", "INFO")
+
+
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
     """Temporarily sets those of the variables that the user has not."""

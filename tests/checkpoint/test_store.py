@@ -12,7 +12,7 @@ import threading
 import pytest
 import torch
 
-from nemo_rl_lite.checkpoint.store import CheckpointStore
+from nemo_rl_lite.checkpoint.store import FORMAT, CheckpointStore
 from nemo_rl_lite.checkpoint.tensors import Part, Reader, sha256, write_parts
 from nemo_rl_lite.config.schema import CheckpointingConfig
 from nemo_rl_lite.model import state
@@ -129,7 +129,7 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     commit(store, 1)
     (path := tmp_path / "step_1/state.json").write_text(json.dumps({"format": 99}))
     (tmp_path / "step_1/SHA256SUMS").write_text(f"{sha256(path)}  state.json\n")
-    with pytest.raises(InputError, match="has format 99, and this version reads up to 1"):
+    with pytest.raises(InputError, match=f"has format 99, and this version reads up to {FORMAT}"):
         store.latest()
 
 

@@ -14,6 +14,8 @@ TP, CP = (f"policy.dtensor_cfg.{kind}_parallel_size=2" for kind in ("tensor", "c
 
 def assert_same_but_for_rounding(got, want):
     for ours, theirs in zip(results(got), results(want), strict=True):
+        for record in (ours, theirs):
+            record.pop("train/sampler_mismatched_tokens", None)  # it counts differences in rounding
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-3)
 
 

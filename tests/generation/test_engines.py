@@ -144,7 +144,9 @@ def test_a_skipped_tensor_stops_the_run_and_is_named(grpo, skipped):
     assert grpo.sampler.refit(version=1) == []
 
 
-def test_an_engines_failure_is_one_message_with_its_cause(grpo):
+def test_an_engines_failure_is_one_message_with_its_cause(grpo, monkeypatch):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")  # as importing TRL does
+
     def failing(_):
         def step(*_, **__):
             raise RuntimeError("the step failed") from ValueError("no such page\nand a second line")

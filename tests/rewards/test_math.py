@@ -249,11 +249,10 @@ def test_a_degenerate_reply_is_quick_in_any_thread(completion):
 
 def test_the_public_function_has_a_time_limit_and_leaves_a_callers_timer_alone(monkeypatch):
     monkeypatch.setattr(builtin, "MATH_REWARD_SECONDS", 0.01)
-    monkeypatch.setattr(builtin, "is_right", lambda *_: time.sleep(0.1) or True)
-    assert rl.math_reward("1", "1") == 0
+    monkeypatch.setattr(builtin, "is_right", lambda *_: time.sleep(1) or True)
     signal.setitimer(signal.ITIMER_REAL, 1000)
     try:
-        assert rl.math_reward("1", "1") == 1
+        assert rl.math_reward("1", "1") == 0
     finally:
         left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
     assert left > 900

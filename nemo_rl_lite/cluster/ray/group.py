@@ -1,7 +1,6 @@
 """Calls a group of Ray actors, and says which of them failed. Import this only inside a `ray_session`."""
 
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from nemo_rl_lite.generation.engine import Engine
 from nemo_rl_lite.utils.compat.ray import apply_on
 from nemo_rl_lite.utils.compat.torch import is_communication_error, is_out_of_memory
 from nemo_rl_lite.utils.compat.vllm import is_engine_death
+from nemo_rl_lite.utils.environment import shows_vllm_logs
 from nemo_rl_lite.utils.errors import OUT_OF_MEMORY, ReportedError, RunError, WorkerLost, root_cause, summarize
 from nemo_rl_lite.workers.refit import RefitWorker
 
@@ -126,7 +126,7 @@ class RayGroup(WorkerGroup[Worker]):
             return failure
         if is_cut_off:
             return self._watch.fail(WorkerLost(f"{self._watch.describe(name)} is cut off: {summarize(cause)}"))
-        if self._role == "generation" and "VLLM_LOGGING_LEVEL" not in os.environ:  # its traceback is mostly vLLM's
+        if self._role == "generation" and not shows_vllm_logs():  # its traceback is mostly vLLM's
             reason = root_cause(str(error)) or summarize(cause)
             return RunError(f"{name} failed: {reason}. logger.verbose=true shows more")
         return RunError(f"{name} failed:\n{error}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_rl_lite.generation.engine import EngineConfig
 from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS, page_tokens
+from nemo_rl_lite.utils.environment import shows_vllm_logs
 
 TRANSFER_BACKEND = "nemo_rl_lite"
 _ENV = {
@@ -43,7 +44,7 @@ def _log_errors_to(path: Path) -> None:
 
 def set_environment(config: EngineConfig, error_log: Path) -> None:
     """Sets vLLM's variables, which it reads when it is imported. The user's stay, but for those that we rely on."""
-    if config.generation.vllm_cfg.tensor_parallel_size > 1 and "VLLM_LOGGING_LEVEL" not in os.environ:
+    if config.generation.vllm_cfg.tensor_parallel_size > 1 and not shows_vllm_logs():
         _log_errors_to(error_log)
     for name, value in (_ENV if config.on_gpu else _ENV | _CPU_ENV).items():
         os.environ.setdefault(name, value)
