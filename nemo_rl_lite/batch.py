@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 NO_TOKEN = -1  # may end a continuation, so that the hidden state of its last real token is read
+NO_EXPERT = -1  # in a route, where the trainer's own router chooses
 MIN_SHARED_TOKENS = 8  # a shorter common prefix is not worth a segment's overhead
 
 # Lists or arrays. A rollout's tokens stay arrays from the engine to the pack.
@@ -107,6 +108,7 @@ class Pack:
     is_filler: bool = False  # it only keeps its rank in step with the others' collectives
     needs_backward: bool = True  # false if its loss is known to have no gradient
     members: tuple[Member, ...] = ()  # one for each sequence; `plan_packs` sets them
+    routes: Tensor | None = None  # int16 (tokens, layers with experts, top k): the sampler's experts, or NO_EXPERT
 
     def to(self, device: torch.device) -> "Pack":
         return replace(
@@ -115,6 +117,7 @@ class Pack:
             position_ids=to_device(self.position_ids, device),
             targets=to_device(self.targets, device),
             values={name: to_device(value, device) for name, value in self.values.items()},
+            routes=None if self.routes is None else to_device(self.routes, device),
         )
 
     def split_by_sequence(self, per_token: Tensor) -> tuple[Tensor, ...]:

@@ -28,7 +28,6 @@ NEMO_RL = {
     r"policy\.offload_optimizer_for_logprob": "use policy.dtensor_cfg.cpu_offload, or dpo.reference=offloaded",
     r"policy\.refit_buffer_size_gb": "use policy.generation.refit_bucket_mib",
     r"policy\.dtensor_cfg\.(enabled|_v2|automodel_kwargs|clear_cache_every_n_steps)": "drop it: there is one backend",
-    r"policy\.dtensor_cfg\.sequence_parallel": "use policy.dtensor_cfg.context_parallel_size",
     r"policy\.dtensor_cfg\.custom_parallel_plan": "drop it: the model's own base_model_tp_plan is used",
     r"policy\.dtensor_cfg\.env_vars": "set them in the environment that Ray starts in",
     r"policy\.dtensor_cfg\.lora_cfg\.(match_all_linear|exclude_modules)": (

@@ -93,6 +93,8 @@ class LoraConfig(Section):
     """Their output is scaled by alpha / dim."""
     target_modules: list[Name] | None = None
     """Endings of names, such as `[q_proj,v_proj]`; null is every linear module in the layers."""
+    target_experts: bool = False
+    """Also give each expert of a mixture (MoE) adapters of its own."""
 
 
 class DTensorConfig(Section):
@@ -100,6 +102,10 @@ class DTensorConfig(Section):
     """Workers that split each layer's weights. See docs/parallelism.md."""
     context_parallel_size: Count = 1
     """Workers that split each micro-batch's tokens."""
+    expert_parallel_size: Count = 1
+    """Workers that split the experts of each layer of a mixture (MoE). See docs/experts.md."""
+    sequence_parallel: bool = False
+    """Under tensor parallelism, also split the tokens outside attention and the MLPs, which saves memory."""
     cpu_offload: bool = False
     """Keep weights, gradients and the optimizer in host memory."""
     activation_checkpointing: bool = False
@@ -145,6 +151,8 @@ class PolicyConfig(Section):
     """Most tokens in a prompt and one reply. Capped at the model's context length, with a message."""
     max_grad_norm: Positive | None = 1.0
     """Clip to this norm; null does not clip."""
+    router_aux_loss_coef: NonNegative = 0.0
+    """The weight of the loss that balances the load on a mixture's experts."""
     sequence_packing: PackingConfig = PackingConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
