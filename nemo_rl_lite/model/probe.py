@@ -163,7 +163,7 @@ def _packed(model: PreTrainedModel, transform: LogitTransform, probe: Probe, max
     reason = _length_dependence(model, max_length)
     if reason:
         raise ValueError(reason)
-    model.set_attn_implementation(attention.IMPLEMENTATION)
+    attention.set_attention(model, attention.IMPLEMENTATION)
     if attention_implementation(model) != attention.IMPLEMENTATION:
         raise ValueError("it does not use transformers' attention interface")
     lm = LogprobModel(model, transform, shares_prompts=True)

@@ -67,7 +67,13 @@ class LossConfig(Section):
     """The cap on that weight; null is none."""
 
 
+class RouterReplayConfig(Section):
+    enabled: bool = False
+    """Train a mixture (MoE) with the experts that the sampler chose. See docs/experts.md."""
+
+
 class GRPOPolicyConfig(PolicyConfig):
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     precision: Precision = "bfloat16"
     train_global_batch_size: Count | None = None  # type: ignore[assignment]
     generation: GenerationConfig = GenerationConfig()

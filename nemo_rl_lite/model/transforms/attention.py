@@ -138,6 +138,11 @@ def _attend(
     return attention.on_cpu(q, k, v, contexts, scale, softcap), kernel
 
 
+def set_attention(model: Any, implementation: str) -> None:
+    """Makes the model use this implementation of attention."""
+    model.set_attn_implementation(implementation)
+
+
 def describe_attention(model: nn.Module) -> str:
     """Says which attention kernels the last forward pass ran."""
     kernels = Counter(module.attention_kernel for module in model.modules() if hasattr(module, "attention_kernel"))

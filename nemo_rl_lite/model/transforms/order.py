@@ -18,6 +18,7 @@ from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.model.dtypes import Dtypes
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.transforms.attention import set_attention
 from nemo_rl_lite.model.transforms.fuse import fuse_blocks, patch_activations
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
@@ -73,7 +74,7 @@ def deterministic_norms(build: Patching) -> None:
 
 
 def packed_attention(build: Patching) -> None:
-    build.lm.model.set_attn_implementation(build.attention)
+    set_attention(build.lm.model, build.attention)
 
 
 def lora(build: Patching) -> None:
