@@ -3,14 +3,13 @@
 The first rank reads and probes the stock model. Every rank then shards an empty model, and fills it tensor by tensor.
 """
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.data.chat.tokenizer import new_tokens
@@ -18,6 +17,7 @@ from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import Probe, build_logprob_model
+from nemo_rl_lite.model.towers import build_on_meta
 from nemo_rl_lite.model.transforms.lora import add_adapters
 from nemo_rl_lite.model.transforms.tensor_plan import read_plan
 from nemo_rl_lite.model.vocabulary import add_token_rows
@@ -47,9 +47,7 @@ class ModelSpec:
 
     def empty_model(self) -> LogprobModel:
         """Builds the stock model, with its weights on the meta device."""
-        config = copy.deepcopy(self.config)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+        model = build_on_meta(self.config)
         vars(model).update(self.attributes)
         for name, buffer in self.buffers.items():
             assign(model, name, buffer)

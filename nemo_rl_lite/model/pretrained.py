@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from nemo_rl_lite.model.towers import auto_class, is_language_model, remove_towers
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.utils.compat.transformers import supports_sdpa
 from nemo_rl_lite.utils.errors import InputError, summarize
@@ -73,10 +74,13 @@ def load_model_config(name: str, key: str = "policy.model_name", revision: str |
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
         problem = "holds no model that transformers knows" if Path(name).is_dir() else "is no folder or readable hub id"
         raise InputError(f"{key}: {describe_model(name, revision)} {problem}: {summarize(error)}") from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    if not is_language_model(config):
         raise InputError(f"{key}: {name!r} is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{key}: {name!r} is quantized; training needs unquantized weights")
+    text = config.get_text_config()
+    if text.model_type == "qwen3_vl_text":  # it has Qwen3's layers, but transformers gives it no tensor-parallel plan
+        text.base_model_tp_plan = transformers.Qwen3Config.base_model_tp_plan
     return config
 
 
@@ -95,9 +99,11 @@ def position_limit(config: PreTrainedConfig, samples: bool) -> int | None:
 
 def load_model(name: str, revision: str | None = None) -> PreTrainedModel:
     """Loads a model in fp32 on the CPU with eager attention, which is the form that the probe trusts."""
+    config = load_model_config(name, revision=revision)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(config).from_pretrained(
             name,
+            config=config,
             revision=revision,
             dtype=torch.float32,
             attn_implementation="eager",
@@ -111,6 +117,7 @@ def load_model(name: str, revision: str | None = None) -> PreTrainedModel:
     missing = sorted(report["missing_keys"])
     if missing:
         raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    remove_towers(model)
     keep_gpu_kernels_to_gpus(model)
     return model
 
