@@ -1,35 +1,75 @@
-"""Imports neither Ray nor Hydra, since tests/gpu runs without them."""
+"""Imports the product only in fixtures, so that xdist's controller starts its workers without waiting for torch."""
 
 import atexit
 import functools
+import gc
 import os
 import shutil
+import sys
 import tempfile
 from importlib.util import find_spec
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+KEPT = TESTS.parent / ".test_cache"  # what takes long to build, and is stored under a hash of its sources
+
+
+def temporary_folder(prefix):
+    folder = tempfile.mkdtemp(prefix=prefix)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def new_cache_home():
+    """Prepared data starts empty. Our CPU kernels and what vLLM has found out about its models are kept."""
+    home = temporary_folder("cache-")
+    for name in ("nemo-rl-lite/kernels", "vllm/modelinfos"):
+        (KEPT / name).mkdir(parents=True, exist_ok=True)
+        Path(home, name).parent.mkdir()
+        Path(home, name).symlink_to(KEPT / name)
+    return home
+
+
+def shorten_imports():
+    """Applies to every process that is started from this one, xdist's workers among them."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each would compile the package anew
+    sys.dont_write_bytecode = False
+    if "TEST_IMPORT_CACHE" not in os.environ:
+        os.environ["TEST_IMPORT_CACHE"] = temporary_folder("imports-")
+        paths = [os.environ.get("PYTHONPATH"), str(TESTS / "support/startup")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("RAY_ADDRESS", None)
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin while they wait would starve the other process
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="cache-")  # for prepared data and datasets
-atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+os.environ["XDG_CACHE_HOME"] = new_cache_home()
+shorten_imports()
 
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
-from nemo_rl_lite.cluster.local import local_workers  # noqa: E402
-from nemo_rl_lite.config.schema import ClusterConfig  # noqa: E402
 from tests import simulated_gpu  # noqa: E402
-from tests.support.resuming import run  # noqa: E402
-from tests.support.tiny import save_tiny_model  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-vllm", action="store_true", help="fail the tests that need vLLM instead of skipping")
     parser.addoption("--long", action="store_true", help="also run the tests of about a minute each, as CI does")
     parser.addoption("--slow", action="store_true", help="also run those, and the tests that take minutes each")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps all that collecting imports out of later garbage collections, of which each unloaded model costs one."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -54,6 +94,8 @@ def ledger():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Maps a family's name to a folder with a tiny random model of it and a tokenizer."""
+    from tests.support.tiny import save_tiny_model
+
     root = tmp_path_factory.mktemp("models")
 
     def folder_of(family):
@@ -66,6 +108,9 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def local_group():
+    from nemo_rl_lite.cluster.local import local_workers
+    from nemo_rl_lite.config.schema import ClusterConfig
+
     with local_workers(ClusterConfig(launcher="local", gpus_per_node=0)) as group:
         yield group
 
@@ -73,6 +118,7 @@ def local_group():
 @pytest.fixture(scope="session")
 def unbroken(tiny_model, tmp_path_factory):
     """Maps an algorithm and overrides to the folder of a run that nothing stopped."""
+    from tests.support.resuming import run
 
     @functools.cache
     def folder_of(algorithm, *settings):

@@ -1,5 +1,6 @@
 """Writes one HTML page on one run or several. It holds no script, loads nothing, and escapes every value."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,11 +102,8 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _render(runs: list[_Run]) -> str:
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    settings = {key: [_as_text(run.settings.get(key, "")) for run in runs] for key in keys}
-    differing = {key: values for key, values in settings.items() if len(set(values)) > 1 and key != "output_dir"}
-    last = {name: [run.series(name)[-1:] for run in runs] for name in _HEADLINE}
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -114,7 +112,15 @@ def _render(runs: list[_Run]) -> str:
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     environment.filters["text"] = _as_text
-    return environment.get_template("report.html.jinja").render(
+    return environment.get_template("report.html.jinja")
+
+
+def _render(runs: list[_Run]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    settings = {key: [_as_text(run.settings.get(key, "")) for run in runs] for key in keys}
+    differing = {key: values for key, values in settings.items() if len(set(values)) > 1 and key != "output_dir"}
+    last = {name: [run.series(name)[-1:] for run in runs] for name in _HEADLINE}
+    return _template().render(
         runs=runs,
         last={name: values for name, values in last.items() if any(values)},
         sections=_charts(runs),

@@ -1,5 +1,6 @@
 """Measures a worker's step: each phase's time, its FLOPs, its memory, and on request a profiler's trace."""
 
+import functools
 import resource
 import sys
 import time
@@ -56,6 +57,12 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 4) -> f
     return 2 * size**3 / min(map(_seconds, marks, marks[1:]))
 
 
+@functools.cache
+def _cpu_rate(dtype: torch.dtype, threads: int) -> float:
+    """Measures once for each dtype and thread count, since in bf16 it takes longer than loading a small model."""
+    return matmul_rate(torch.device("cpu"), dtype)
+
+
 def peak_memory_mib(device: torch.device) -> float:
     """Returns the most that this process has allocated on a GPU, or held in RAM."""
     if device.type == "cuda":
@@ -71,8 +78,10 @@ class Meter:
         self.begin(trace=None)
 
     def measure_rate(self, compute: torch.dtype) -> None:
-        # A GPU is measured against its tensor cores, or a float32 run that leaves them idle would look busy.
-        self.rate = matmul_rate(self._device, torch.float16 if self._device.type == "cuda" else compute)
+        if self._device.type == "cuda":  # against its tensor cores, or a float32 run that idles them would look busy
+            self.rate = matmul_rate(self._device, torch.float16)
+        else:
+            self.rate = _cpu_rate(compute, torch.get_num_threads())
 
     def begin(self, trace: Path | None) -> None:
         self._spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)

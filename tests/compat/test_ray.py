@@ -23,6 +23,14 @@ ray._private.services.node_ip_address_from_perspective = lambda *_: "routable"
 with on_loopback() if sys.argv[1] == "patched" else contextlib.nullcontext():
     print(ray.util.get_node_ip_address())
 """
+# Prints how many workers the raylet has started. `ray.init` waits for those that it starts ahead.
+COUNT_WORKERS = """
+from nemo_rl_lite.cluster.ray.session import ray_session
+from nemo_rl_lite.utils.compat.ray import session_dir
+
+with ray_session(None):
+    print(len(list(session_dir().glob("logs/python-core-worker-*"))))
+"""
 
 
 def python(code, *arguments, variables=()):
@@ -66,6 +74,10 @@ def test_importing_the_module_does_not_import_ray():
 )
 def test_the_variable_and_the_patch_each_keep_ray_on_loopback(mode, variables, address):
     assert python(PRINT_ADDRESS, mode, variables=variables) == address
+
+
+def test_no_worker_is_started_before_one_is_needed():
+    assert python(COUNT_WORKERS) == "0"
 
 
 def test_the_api_server_is_not_started(ray):

@@ -1,6 +1,7 @@
 """Inspects a node and its worker processes for the driver. It imports little, so that its tasks start at once."""
 
 import faulthandler
+import gc
 import hashlib
 import importlib.metadata
 import os
@@ -85,6 +86,7 @@ def visible_gpus(_: object) -> str:
 
 def enroll(_: object) -> Process:
     """Sets a worker's gloo interface, and makes SIGUSR1 dump its stack. It is the first call in every worker."""
+    gc.freeze()  # or each full collection would walk the libraries' half a million objects, while other ranks wait
     address = ray.util.get_node_ip_address()
     # gloo would go by the host's name, which often resolves to loopback.
     for interface, entries in psutil.net_if_addrs().items():

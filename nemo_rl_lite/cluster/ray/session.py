@@ -18,6 +18,7 @@ from nemo_rl_lite.utils.errors import InputError, summarize
 CONNECT_SECONDS = 10
 _EMBEDDED_ENV = {
     **ray_compat.LOOPBACK_ENV,
+    **ray_compat.NO_IDLE_WORKERS_ENV,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }

@@ -13,6 +13,9 @@ from typing import Any
 LOOPBACK_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Keeps Ray on loopback. Despite its name, the variable works on Linux too."""
 
+NO_IDLE_WORKERS_ENV = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+"""Stops Ray from starting a Python process for each core. Our actors have their own environments, so they use none."""
+
 
 @contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
