@@ -4,12 +4,12 @@ import weakref
 from typing import NamedTuple
 
 _streams = weakref.WeakSet()
-_host_clock = {}
+_host_clock = {}  # every stream runs after this, as well as after its own clock
 
 
 class Stream:
     def __init__(self, *_, **__):
-        self.clock = dict(_host_clock)  # for each stream, the last of its launches that this one runs after
+        self.clock = {}  # for each stream, the last of its launches that this one runs after
         _streams.add(self)
 
     def follow(self, clock):
@@ -21,7 +21,7 @@ class Stream:
         return Launch(self, self.clock[self], kernel)
 
     def is_after(self, launch):
-        return self.clock.get(launch.stream, 0) >= launch.tick
+        return max(self.clock.get(launch.stream, 0), _host_clock.get(launch.stream, 0)) >= launch.tick
 
     def wait_stream(self, other):
         self.follow(other.clock)
@@ -40,8 +40,6 @@ def host_waits_for(clock):
     """Whatever is launched from now on, on any stream, runs after that point."""
     for stream, tick in list(clock.items()):
         _host_clock[stream] = max(tick, _host_clock.get(stream, 0))
-    for stream in _streams:
-        stream.follow(_host_clock)
 
 
 def host_waits_for_all():

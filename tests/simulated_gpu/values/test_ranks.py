@@ -49,6 +49,9 @@ class Ranks(WorkerGroup):
     def __init__(self, processes):
         self._processes = processes
 
+    def member(self, rank):
+        raise NotImplementedError("only engines are called one at a time")
+
     def start(self, call):
         pairs = zip(self._processes, call.args, strict=True)
         futures = [process.submit(_call, call.function, *args) for process, args in pairs]
