@@ -5,14 +5,13 @@ sliding windows and chunks follow the model's own rule, and a recomputed layer s
 """
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,13 +19,23 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from nemo_rl_lite.batch import Segment
+from nemo_rl_lite.model.transforms.recurrent import pack_recurrent_layers
+from nemo_rl_lite.model.transforms.running import (
+    RunningPack,
+    all_tokens,
+    own_part,
+    own_tokens,
+    record,
+    recorded_layers,
+    repeat_heads,
+    running_pack,
+)
 from nemo_rl_lite.ops import attention
 from nemo_rl_lite.ops.attention import flash, invariant
 from nemo_rl_lite.ops.attention.contexts import Contexts
 from nemo_rl_lite.ops.attention.paged import AttentionLayer
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.invariance import is_batch_invariant
-from nemo_rl_lite.parallel.collectives import all_to_all
 from nemo_rl_lite.utils.compat.transformers import is_sliding_window_mask
 
 IMPLEMENTATION = "shared_prompt"
@@ -34,25 +43,14 @@ UNCHECKED = "FlashAttention has not been checked"
 LAST_LAYER = "is_in_last_layer"  # an attribute of the attention modules whose output only the head reads
 
 
-class _Running(NamedTuple):
-    segments: tuple[Segment, ...]
-    context_mesh: DeviceMesh | None
-    flash_obstacle: str | None
-    read_tokens: Tensor | None
-
-
-_pack: ContextVar[_Running] = ContextVar("pack")
-_recorded: ContextVar[list[AttentionLayer]] = ContextVar("recorded")
-
-
 @contextmanager
 def recording_attention() -> Iterator[list[AttentionLayer]]:
-    """Yields a list, to which each call of attention adds its description."""
-    previous = _recorded.set([])
+    """Yields a list, to which each call of attention or of a recurrent layer adds its description."""
+    previous = recorded_layers.set([])
     try:
-        yield _recorded.get()
+        yield recorded_layers.get()
     finally:
-        _recorded.reset(previous)
+        recorded_layers.reset(previous)
 
 
 @contextmanager
@@ -62,15 +60,15 @@ def attending_within(
     flash_obstacle: str | None = UNCHECKED,
     read_tokens: Tensor | None = None,
 ) -> Iterator[None]:
-    """Sets the pack that attention sees. With a `context_mesh`, each rank holds an equal chunk of its tokens.
+    """Sets the pack that the layers see. With a `context_mesh`, each rank holds an equal chunk of its tokens.
 
     `read_tokens`, on the host, are the only indices at which the last layer must be right.
     """
-    previous = _pack.set(_Running(segments, context_mesh, flash_obstacle, read_tokens))
+    previous = running_pack.set(RunningPack(segments, context_mesh, flash_obstacle, read_tokens))
     try:
         yield
     finally:
-        _pack.reset(previous)
+        running_pack.reset(previous)
 
 
 class PackMask:
@@ -86,7 +84,7 @@ class PackMask:
     ) -> None:
         if use_vmap:
             raise NotImplementedError("its attention mask has a custom rule")
-        segments, self.context_mesh, self.flash_obstacle, self.read_tokens = _pack.get()
+        segments, self.context_mesh, self.flash_obstacle, self.read_tokens = running_pack.get()
         self.batch_invariant = is_batch_invariant()
         if mask_function is causal_mask_function:
             self.contexts = Contexts(segments, device)
@@ -120,31 +118,40 @@ def _obstacle(q: Tensor, v: Tensor, mask: PackMask, softcap: float | None) -> st
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: PackMask, contexts: Contexts, scale: float, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: PackMask,
+    contexts: Contexts,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, str]:
     """Runs the fastest kernel that supports the layer. Returns its output and its description."""
     obstacle = _obstacle(q, v, mask, softcap)
     has_one_dtype = q.dtype == k.dtype == v.dtype
     if q.is_cpu and (obstacle or not has_one_dtype):  # torch's bf16 matmuls can be very slow there
         q, k, v = (x.float() for x in (q, k, v))
-    if obstacle and mask.batch_invariant and invariant.supports(q, k, v) and not contexts.rule:
+    if obstacle and mask.batch_invariant and invariant.supports(q, k, v) and not contexts.rule and sinks is None:
         return invariant.invariant(q, k, v, contexts, scale, softcap), "our batch-invariant kernel"
     if obstacle:
         kernel = f"PyTorch's matmuls, a block at a time, since {obstacle}"
-        return attention.by_blocks(q, k, v, contexts, scale, softcap), kernel
+        return attention.by_blocks(q, k, v, contexts, scale, softcap, sinks), kernel
     if q.is_cuda:
-        return flash.flash(q, k, v, contexts, scale), "FlashAttention"
+        return flash.flash(q, k, v, contexts, scale, sinks), "FlashAttention"
     kernel = "our CPU kernel" if has_one_dtype else "our CPU kernel in float32, since their inputs differ in dtype"
-    return attention.on_cpu(q, k, v, contexts, scale, softcap), kernel
+    return attention.on_cpu(q, k, v, contexts, scale, softcap, sinks), kernel
 
 
 def set_attention(model: Any, implementation: str) -> None:
-    """Makes the model use this implementation of attention."""
+    """Makes the model use this implementation of attention. With ours, its recurrent layers follow packs too."""
     model.set_attn_implementation(implementation)
+    if implementation == IMPLEMENTATION:
+        pack_recurrent_layers(model)
 
 
 def describe_attention(model: nn.Module) -> str:
-    """Says which attention kernels the last forward pass ran."""
+    """Says which kernels the attention and the recurrent layers ran in the last forward pass."""
     kernels = Counter(module.attention_kernel for module in model.modules() if hasattr(module, "attention_kernel"))
     if not kernels:
         return "the model's own"
@@ -155,13 +162,14 @@ def _refuse_extra_tensors(options: dict[str, Any]) -> None:
     """Refuses a bias, sparse indices and the like, which may do nothing on the probe's few tokens and much later."""
     for name, option in options.items():
         if isinstance(option, Tensor) and name != "position_ids":
-            raise NotImplementedError("it uses attention sinks" if name == "s_aux" else f"its attention takes {name}")
+            raise NotImplementedError(f"its attention takes {name}")
 
 
-def _repeat_heads(x: Tensor, ranks: int) -> Tensor:
-    """Repeats key or value heads until they divide evenly among the ranks."""
-    heads = x.shape[1]
-    return x.repeat_interleave(math.lcm(heads, ranks) // heads, dim=1)
+def _own_sinks(sinks: Tensor, heads: int, context_mesh: DeviceMesh | None) -> Tensor:
+    """Returns the sinks of this rank's heads. Tensor parallelism may have split the heads and left the sinks whole."""
+    parts = sinks.split(heads)
+    tensor_rank = dist.get_rank() % len(parts) if len(parts) > 1 else 0  # that axis of the mesh varies fastest
+    return own_part(parts[tensor_rank], context_mesh)
 
 
 @torch.compiler.disable  # tracing would specialize on each pack's segments
@@ -174,6 +182,7 @@ def _pack_attention(
     dropout: float = 0.0,  # never applied: the policy and its reference must agree
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # the sinks
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Computes attention over a pack. Takes (1, heads, tokens, head_dim) and returns (1, tokens, heads, head_dim)."""
@@ -183,10 +192,8 @@ def _pack_attention(
 
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     mesh = attention_mask.context_mesh
-    if mesh is not None:  # Ulysses: trade some tokens of all heads for all tokens of some heads
-        k = _repeat_heads(k, mesh.size())
-        v = _repeat_heads(v, mesh.size())
-        q, k, v = (all_to_all(x, mesh, split=1, join=0) for x in (q, k, v))
+    sinks = None if s_aux is None else _own_sinks(s_aux, q.shape[1], mesh)
+    q, k, v = (all_tokens(x, mesh) for x in (q, repeat_heads(k, mesh), repeat_heads(v, mesh)))
     contexts = attention_mask.last_layer_contexts if hasattr(module, LAST_LAYER) else attention_mask.contexts
     skips_queries = contexts.query_lengths != contexts.lengths
     if skips_queries:
@@ -197,18 +204,17 @@ def _pack_attention(
         v = F.pad(v, (0, head_dim - value_dim))
 
     scale = head_dim**-0.5 if scaling is None else scaling
-    output, kernel = _attend(q, k, v, attention_mask, contexts, scale, softcap)
-    vars(module)["attention_kernel"] = kernel
-    _recorded.get([]).append(AttentionLayer(key.shape[1], head_dim, contexts.window, kernel))
+    output, kernel = _attend(q, k, v, attention_mask, contexts, scale, softcap, sinks)
+    if sinks is not None:
+        kernel += ", with sinks"
+    record(module, AttentionLayer(key.shape[1], head_dim, contexts.window, kernel))
 
     if value_dim < head_dim:
         output = output[..., :value_dim].contiguous()
     output = output.to(query.dtype)
     if skips_queries:
         output = output.new_zeros(len(k), *output.shape[1:]).index_copy(0, contexts.query_indices, output)
-    if mesh is not None:
-        output = all_to_all(output, mesh, split=0, join=1)
-    return output[None], None
+    return own_tokens(output, mesh)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _pack_attention)

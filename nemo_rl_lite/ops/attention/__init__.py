@@ -1,6 +1,7 @@
 """Attention over a pack's segments, in memory that is linear in its tokens.
 
 q is (queries, heads, head_dim). k and v are (tokens, kv_heads, head_dim), as in grouped-query attention.
+`sinks`, if given, is (heads,).
 `by_blocks` supports any mask on any device, and is what `on_cpu` and `flash.flash` are checked against.
 """
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_lite.ops.attention.contexts import Contexts
+from nemo_rl_lite.ops.attention.sinks import include_sinks, sinks_gradient
 from nemo_rl_lite.ops.backends import cpu, heap, kernel_name
 
 GRADIENT_PARTS = 4  # the CPU kernel's backward can use this many threads for each KV head
@@ -71,9 +73,12 @@ def _scores(queries: Tensor, keys: Tensor, scale: float, softcap: float | None) 
     return scores.mul_(scale / softcap).tanh_().mul_(softcap)
 
 
-def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
-    masked = torch.where(mask, scores.view(-1, *mask.shape), -torch.inf)
-    return masked.softmax(-1).view_as(scores)
+def _masked_softmax(scores: Tensor, mask: Tensor, sinks: Tensor | None) -> Tensor:
+    masked = torch.where(mask, scores.view(-1, *mask.shape), -torch.inf)  # (heads, queries, keys)
+    probabilities = masked.softmax(-1)
+    if sinks is not None:
+        probabilities *= torch.sigmoid(masked.logsumexp(-1, keepdim=True) - sinks[:, None, None])
+    return probabilities.view_as(scores)
 
 
 class ByBlocks(torch.autograd.Function):
@@ -84,7 +89,14 @@ class ByBlocks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        contexts: Contexts,
+        scale: float,
+        softcap: float | None,
     ) -> Tensor:
         tokens, heads, _ = q.shape
         kv_heads = k.shape[1]
@@ -92,34 +104,38 @@ class ByBlocks(torch.autograd.Function):
         if not q.is_meta:
             for block in _blocks(contexts, q):
                 scores = _scores(_group_queries(block, q, kv_heads), _gather_keys(block, k), scale, softcap)
-                probabilities = _masked_softmax(scores, block.mask).to(v.dtype)
+                probabilities = _masked_softmax(scores, block.mask, sinks).to(v.dtype)
                 output[block.queries] = _ungroup_queries(probabilities @ _gather_keys(block, v), heads)
         ctx.settings = (contexts, scale, softcap)
-        ctx.save_for_backward(q, k, v, output)
+        ctx.save_for_backward(q, k, v, sinks, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (d_output,) = grads
-        q, k, v, output = ctx.saved_tensors
+        q, k, v, sinks, output = ctx.saved_tensors
         contexts, scale, softcap = ctx.settings
         heads = q.shape[1]
         kv_heads = k.shape[1]
         dq = torch.empty_like(q)
         dk = torch.zeros_like(k, dtype=torch.float32)
         dv = torch.zeros_like(v, dtype=torch.float32)
+        d_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=torch.float32)
         for block in _blocks(contexts, q):
             queries = _group_queries(block, q, kv_heads)
             y = _group_queries(block, output, kv_heads)
             dy = _group_queries(block, d_output, kv_heads)
             keys = _gather_keys(block, k)
             scores = _scores(queries, keys, scale, softcap)
-            probabilities = _masked_softmax(scores, block.mask)
+            probabilities = _masked_softmax(scores, block.mask, sinks)
 
             # The softmax's backward: p * (dp - sum(p * dp)), where sum(p * dp) equals sum(dy * y).
             mean_dp = (dy.float() * y).sum(-1, keepdim=True)
             d_scores = (dy @ _gather_keys(block, v).mT).float()
             d_scores.sub_(mean_dp).mul_(probabilities).mul_(scale)
+            if d_sinks is not None:  # a sink takes the probability that the keys leave, and its dp is 0
+                left = 1 - probabilities.sum(-1, keepdim=True)
+                d_sinks -= (left * mean_dp).view(heads, -1).sum(1)
             if softcap is not None:
                 scores.div_(softcap).square_().neg_().add_(1)  # now tanh's derivative
                 d_scores.mul_(scores)
@@ -128,19 +144,34 @@ class ByBlocks(torch.autograd.Function):
             dq[block.queries] = _ungroup_queries(d_scores @ keys, heads)
             _scatter_add_keys(block, dk, d_scores.mT @ queries)
             _scatter_add_keys(block, dv, probabilities.to(v.dtype).mT @ dy)
-        return dq, dk.to(k.dtype), dv.to(v.dtype), None, None, None
+        return dq, dk.to(k.dtype), dv.to(v.dtype), d_sinks, None, None, None
 
 
 def by_blocks(
-    q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    contexts: Contexts,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes attention with PyTorch's matmuls, a block of queries at a time. Returns (tokens, heads, head_dim)."""
-    return ByBlocks.apply(q, k, v, contexts, scale, softcap)
+    return ByBlocks.apply(q, k, v, sinks, contexts, scale, softcap)
 
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        contexts: Contexts,
+        scale: float,
+        softcap: float,
+    ) -> Tensor:
         queries, heads, head_dim = q.shape
         tokens, kv_heads, _ = k.shape
         window = contexts.window or tokens
@@ -148,13 +179,18 @@ class _CpuAttention(torch.autograd.Function):
         statistics = q.new_empty(queries, heads, 2, dtype=torch.float32)  # of the softmax, for backward
         ctx.settings = (contexts.table, len(contexts.table), heads, kv_heads, head_dim, window, scale, softcap)
         cpu.call(kernel_name("attention", q.dtype), *ctx.settings, q, k, v, output, statistics)
-        ctx.save_for_backward(q, k, v, output, statistics)
+        if sinks is not None:
+            largest, inverse_sum = statistics.unbind(2)
+            logsumexp = include_sinks(output, largest - inverse_sum.log(), sinks)
+            largest.copy_(logsumexp)  # backward takes exp(score - largest) * inverse_sum for a probability
+            inverse_sum.fill_(1)
+        ctx.save_for_backward(q, k, v, sinks, output, statistics)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (d_output,) = grads
-        q, k, v, output, statistics = ctx.saved_tensors
+        q, k, v, sinks, output, statistics = ctx.saved_tensors
         dq = heap.empty(*q.shape, dtype=q.dtype)
         dk_parts, dv_parts = heap.empty(2, GRADIENT_PARTS, *k.shape).zero_()
         cpu.call(
@@ -175,10 +211,19 @@ class _CpuAttention(torch.autograd.Function):
         # Unlike `sum`, this adds in a fixed order.
         dk = functools.reduce(Tensor.add_, dk_parts).to(k.dtype)
         dv = functools.reduce(Tensor.add_, dv_parts).to(v.dtype)
-        return dq, dk, dv, None, None, None
+        d_sinks = None if sinks is None else sinks_gradient(d_output, output, statistics[..., 0], sinks)
+        return dq, dk, dv, d_sinks, None, None, None
 
 
-def on_cpu(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None = None) -> Tensor:
+def on_cpu(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    contexts: Contexts,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Computes attention with our CPU kernel. The tensors must pass `cpu.supports`, and `contexts` have no rule."""
     queries, heads, head_dim = q.shape
     kv_heads = k.shape[1]
@@ -187,4 +232,4 @@ def on_cpu(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, so
         raise ValueError(f"its queries, keys and values do not fit the pack: {q.shape}, {k.shape}, {v.shape}")
     # `cpu.call` picks the C type from the Python type, so the scalars must be floats.
     scalars = (float(scale), float(softcap or 0))
-    return _CpuAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), contexts, *scalars)
+    return _CpuAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, contexts, *scalars)

@@ -13,6 +13,7 @@ from torch import Tensor
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.ops.attention import by_blocks
 from nemo_rl_lite.ops.attention.contexts import Contexts
+from nemo_rl_lite.ops.attention.sinks import include_sinks, sinks_gradient
 from nemo_rl_lite.utils.compat.torch_ops import flash_attention_backward, flash_attention_forward
 from nemo_rl_lite.utils.errors import summarize
 
@@ -32,7 +33,9 @@ class _Flash(torch.autograd.Function):
     """The copied keys and values are left unnamed, so that they are freed before the next call's are made."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, contexts: Contexts, scale: float
+    ) -> Tensor:
         outputs = []
         logsumexps = []
         for call in contexts.runs:
@@ -44,17 +47,19 @@ class _Flash(torch.autograd.Function):
                 scale,
                 contexts.window,
             )
+            if sinks is not None:
+                logsumexp = include_sinks(output, logsumexp.T, sinks).T.contiguous()
             outputs.append(output)
             logsumexps.append(logsumexp)
         output = _concatenate(outputs)
         ctx.contexts = contexts
         ctx.scale = scale
-        ctx.save_for_backward(q, k, v, output, *logsumexps)
+        ctx.save_for_backward(q, k, v, sinks, output, *logsumexps)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, output, *logsumexps = ctx.saved_tensors
+        q, k, v, sinks, output, *logsumexps = ctx.saved_tensors
         d_output = grads[0].contiguous()
         dk, dv = k.new_zeros(2, *k.shape, dtype=torch.float32)
         dq_parts = []
@@ -73,15 +78,16 @@ class _Flash(torch.autograd.Function):
             dq_parts.append(dq)
             dk.index_add_(0, call.key_indices, dk_of_copies.float())
             dv.index_add_(0, call.key_indices, dv_of_copies.float())
-        return _concatenate(dq_parts), dk.to(k.dtype), dv.to(v.dtype), None, None
+        d_sinks = None if sinks is None else sinks_gradient(d_output, output, torch.cat(logsumexps, 1).T, sinks)
+        return _concatenate(dq_parts), dk.to(k.dtype), dv.to(v.dtype), d_sinks, None, None
 
 
-def flash(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float) -> Tensor:
+def flash(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, sinks: Tensor | None = None) -> Tensor:
     """Computes attention with FlashAttention. `contexts` must have no rule.
 
-    q: (queries, heads, head_dim). k, v: (tokens, kv_heads, head_dim). Returns q's shape.
+    q: (queries, heads, head_dim). k, v: (tokens, kv_heads, head_dim). sinks: (heads,). Returns q's shape.
     """
-    return _Flash.apply(q.contiguous(), k.contiguous(), v.contiguous(), contexts, scale)
+    return _Flash.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, contexts, scale)
 
 
 def _output_and_gradients(attend: Callable[..., Tensor], noise: Tensor, contexts: Contexts) -> list[Tensor]:

@@ -48,11 +48,18 @@ def attend_pages(
 
 
 class _Invariant(ByBlocks):
-    """Takes our kernel forward, and PyTorch's matmuls backward."""
+    """Takes our kernel forward, and PyTorch's matmuls backward. `sinks` must be None."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        contexts: Contexts,
+        scale: float,
+        softcap: float | None,
     ) -> Tensor:
         outputs = []
         for call in contexts.runs:
@@ -63,10 +70,10 @@ class _Invariant(ByBlocks):
             )
         output = torch.cat(outputs)
         ctx.settings = (contexts, scale, softcap)
-        ctx.save_for_backward(q, k, v, output)
+        ctx.save_for_backward(q, k, v, sinks, output)
         return output
 
 
 def invariant(q: Tensor, k: Tensor, v: Tensor, contexts: Contexts, scale: float, softcap: float | None) -> Tensor:
     """Computes attention over a pack with our CUDA kernel. `contexts` must have no rule."""
-    return _Invariant.apply(q.contiguous(), k.contiguous(), v.contiguous(), contexts, scale, softcap)
+    return _Invariant.apply(q.contiguous(), k.contiguous(), v.contiguous(), None, contexts, scale, softcap)
