@@ -14,9 +14,7 @@ from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
 from tests.support.tiny import FAMILIES, VOCABULARY, random_pairs
 
 UNPACKED = {
-    "bamba": "carry state",
     "recurrent_gemma": "one sequence at a time",
-    "gpt_oss": "attention sinks",
     "bloom": "attention interface",
     "longrope": "RoPE changes with the length",
 }

@@ -69,6 +69,7 @@ _OTHERS["qwen3.5"] = ("qwen3_5_text", _DELTA | {"layer_types": ["linear_attentio
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _OTHERS["qwen3 moe"] = ("qwen3_moe", _ROUTED | {"norm_topk_prob": True})
 _OTHERS["qwen3.5 moe"] = ("qwen3_5_moe_text", _OTHERS["qwen3.5"][1] | _ROUTED | {"shared_expert_intermediate_size": 16})
+_OTHERS["jamba"] = ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1})  # Mamba 1
 _OTHERS["qwen3 next"] = ("qwen3_next", _OTHERS["qwen3.5 moe"][1])
 _NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
 _NEMOTRON |= {"layers_block_type": ["linear_attention", "full_attention", "mlp", "linear_attention"]}
@@ -130,3 +131,17 @@ def random_pairs(count, seed=0):
 
     shortest = Group([5], [[6], [7, 8]])
     return [shortest, *(Group(tokens(30), [tokens(20), tokens(20)]) for _ in range(count - 1))]
+
+
+def nested_pairs():
+    """Prompts with prefixes within prefixes. Some segments are shorter than a convolution, and some span chunks."""
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(3, VOCABULARY) for _ in range(count)]
+
+    system = tokens(70)
+    task = system + tokens(9)
+    prompts = [task + tokens(1), task + tokens(2), task, system + tokens(130), tokens(1), tokens(2)]
+    replies = [(2, 66), (1, 5), (3, 20), (12, 9), (4, 2), (65, 3)]
+    return [Group(prompt, [tokens(a), tokens(b)]) for prompt, (a, b) in zip(prompts, replies, strict=True)]

@@ -189,6 +189,8 @@ def _pack_attention(
     if not isinstance(attention_mask, PackMask):
         raise NotImplementedError("it builds its own attention mask")
     _refuse_extra_tensors(options)
+    if getattr(module, "compressor", None) is not None:  # in DeepSeek V4; it may add none on the probe's few tokens
+        raise NotImplementedError("it also attends to compressed keys")
 
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     mesh = attention_mask.context_mesh

@@ -1,7 +1,7 @@
 """Makes Gated DeltaNet and Mamba 2 layers follow a pack's segments.
 
-A layer keeps its stock forward. That mixes tokens only in a convolution and a scan, which are globals of the model's file
-and get all of the layer's keyword arguments. We replace them with functions that run ours if a pack is among those.
+A layer keeps its stock forward, which mixes tokens only in a convolution and a scan. Those are globals of the model's
+file, and get all of the layer's keyword arguments. We wrap them, so that ours run if a pack is among the arguments.
 The pack reaches the layer in place of its padding mask, so a recomputed layer still knows it.
 """
 

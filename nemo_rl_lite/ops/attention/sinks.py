@@ -1,6 +1,6 @@
 """Attention sinks: each head has a learned score that joins its softmax, and has no value.
 
-So a kernel needs no change. Its output shrinks by the sink's probability. Its backward is right as it is, if it is given
+So a kernel needs no change. Its output shrinks by the sink's probability. Its backward stays right if it is given
 that output, and a softmax denominator that includes the sink.
 """
 
