@@ -58,7 +58,7 @@ from tests import simulated_gpu  # noqa: E402
 def pytest_addoption(parser):
     parser.addoption("--require-vllm", action="store_true", help="fail the tests that need vLLM instead of skipping")
     parser.addoption("--long", action="store_true", help="also run the tests of about a minute each, as CI does")
-    parser.addoption("--slow", action="store_true", help="also run those, and the tests that take minutes each")
+    parser.addoption("--slow", action="store_true", help="also run those, and the variations that CI has no time for")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -72,9 +72,14 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the longest tests. A worker that has run out takes another's last ones, which are then short."""
+    items.sort(key=lambda item: not item.path.is_relative_to(TESTS / "cluster"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("takes minutes: --slow")
+        pytest.skip("CI has no time for it: --slow")
     if item.get_closest_marker("long") and not (item.config.getoption("--long") or item.config.getoption("--slow")):
         pytest.skip("takes about a minute: --long")
     if item.get_closest_marker("vllm") and not (find_spec("vllm") or item.config.getoption("--require-vllm")):

@@ -17,6 +17,7 @@ from nemo_rl_lite.cluster.ray import watch as ray_watch
 from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.rollout.episodes import SAMPLER_LOGPROBS, WEIGHT_VERSIONS
 from tests.support import resuming
+from tests.support.marks import slow
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo
 
@@ -74,7 +75,7 @@ def assert_versions_are_true(updates, models):
                 np.testing.assert_allclose(values[SAMPLER_LOGPROBS][own], want[own], atol=1e-4)
 
 
-@pytest.mark.parametrize(("age", "in_flight"), [(1, False), (1, True), (2, False), (3, True)])
+@pytest.mark.parametrize(("age", "in_flight"), [(1, False), slow(1, True), slow(2, False), (3, True)])
 def test_no_token_is_older_than_the_bound(tiny_model, tmp_path, updates, age, in_flight):
     (tmp_path / "slow.py").write_text(
         "import asyncio, random\n"

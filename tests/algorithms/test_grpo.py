@@ -15,6 +15,7 @@ from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.rollout.episodes import as_groups
 from nemo_rl_lite.utils.errors import InputError, RunError
 from nemo_rl_lite.workers.trainer import TrainerWorker
+from tests.support.marks import slow
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, read_metrics, start_grpo, trained, write_jsonl
 from tests.support.sampling import NOT_EXACT, sample_episodes, script_replies, take_step
@@ -36,7 +37,7 @@ def column(records, name):
     return [record[f"train/{name}"] for record in records]
 
 
-@pytest.mark.parametrize("overrides", [[], ["precision=bfloat16"], ["grpo.async_grpo.enabled=true"]], ids=str)
+@pytest.mark.parametrize("overrides", [slow([]), ["precision=bfloat16"], ["grpo.async_grpo.enabled=true"]], ids=str)
 def test_the_reward_rises(run, overrides):
     rewards = column(
         run(

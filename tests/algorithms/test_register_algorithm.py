@@ -33,6 +33,7 @@ def config(tiny_model, tmp_path):
     return make
 
 
+@pytest.mark.long
 def test_the_example_runs_on_two_ray_workers_and_another_program_reports_on_it(tiny_model, tmp_path):
     overrides = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}", "logger.wandb_enabled=false"]
     overrides += ["cluster.gpus_per_node=0", "cluster.cpu_workers_per_node=2", "precision=float32"]

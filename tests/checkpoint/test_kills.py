@@ -46,6 +46,7 @@ def wait_for(condition, process):
     ],
     ids=["short", "50 in process", "50 on ray"],
 )
+@pytest.mark.long
 def test_kills_lose_nothing(tiny_model, tmp_path, algorithm, kills, settings):
     rng, folder = random.Random(0), tmp_path / "run"
     settings = [*settings, "checkpointing.save_period=1", f"{algorithm}.max_num_epochs={kills + 2}"]

@@ -19,6 +19,7 @@ from nemo_rl_lite.model.optimizer import CompensatedAdamW
 from nemo_rl_lite.runner.signals import StopRequest, deferring_signals
 from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.algorithms.test_dpo import poisoned
+from tests.support.marks import slow
 from tests.support.resuming import (
     after_logging,
     assert_same_run,
@@ -29,11 +30,18 @@ from tests.support.resuming import (
 )
 
 ASYNC, COSINE, FP8 = "grpo.async_grpo.enabled=true", "policy.scheduler.name=cosine", "policy.fp8_cfg.enabled=true"
+MID_EPOCH, EPOCHS_END, TWICE = [2], [3], [4, 6]  # the second stop is at an epoch's end
 
 
-@pytest.mark.parametrize("stops", [[2], [3], [4, 6]], ids=["mid-epoch", "at an epoch's end", "twice"])
 @pytest.mark.parametrize(
-    ("algorithm", "settings"), [("sft", ()), ("dpo", ()), ("grpo", ()), ("grpo", (ASYNC,))], ids=str
+    ("algorithm", "settings", "stops"),
+    [
+        *(slow(algorithm, (), MID_EPOCH) for algorithm in ("sft", "dpo", "grpo")),
+        *(slow(algorithm, (), EPOCHS_END) for algorithm in ("sft", "dpo", "grpo")),
+        *((algorithm, (), TWICE) for algorithm in ("sft", "dpo", "grpo")),
+        *(("grpo", (ASYNC,), stops) for stops in (MID_EPOCH, EPOCHS_END, TWICE)),  # it samples across an epoch's end
+    ],
+    ids=str,
 )
 def test_a_stopped_run_ends_in_the_same_bits(unbroken, tiny_model, tmp_path, capsys, algorithm, settings, stops):
     arguments = algorithm, tiny_model("llama"), tmp_path / "run", COSINE, *settings

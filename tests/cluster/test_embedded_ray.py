@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.marks import long, slow
 from tests.support.runs import read_metrics
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -94,7 +95,7 @@ def test_the_trace_reader_can_fail():
     assert beyond_loopback("\n".join([near, far, lookup])) == [far, lookup]
 
 
-@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=[pytest.mark.vllm, pytest.mark.long])])
 def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, env, algorithm):
     if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs strace, ip and network namespaces")
@@ -124,6 +125,7 @@ def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, e
     assert_all_ended(env)
 
 
+@pytest.mark.long
 def test_sft_and_dpo_run_off_the_main_thread(tiny_model, tmp_path, env):
     command = [sys.executable, "-c", IN_THREADS, f"policy.model_name={tiny_model('llama')}", "cluster.gpus_per_node=0"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
@@ -138,11 +140,11 @@ def test_sft_and_dpo_run_off_the_main_thread(tiny_model, tmp_path, env):
 @pytest.mark.parametrize(
     ("algorithm", "phase", "send", "number", "code"),
     [
-        pytest.param("dpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c in training"),
+        slow("dpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c in training"),
         pytest.param("dpo", "start-up", os.killpg, signal.SIGINT, 130, id="ctrl-c in start-up"),
         pytest.param("dpo", "training", os.killpg, signal.SIGTERM, 143, id="sigterm"),
-        pytest.param("dpo", "training", os.kill, signal.SIGKILL, -9, id="sigkill"),
-        pytest.param("grpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c while sampling and training"),
+        long("dpo", "training", os.kill, signal.SIGKILL, -9, id="sigkill"),
+        long("grpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c while sampling and training"),
     ],
 )
 def test_an_interrupted_run_saves_and_leaves_no_process(

@@ -49,6 +49,7 @@ def test_a_run_outlives_a_dead_engine_and_a_frozen_policy(unbroken, tiny_model, 
     assert_same_run(folder, unbroken("grpo", *settings))
 
 
+@pytest.mark.long
 def test_restarts_are_bounded(tiny_model, tmp_path, watches):
     with (
         after_logging(lambda step: os.kill(watches[-1].processes["policy worker 0"].pid, signal.SIGKILL)),
@@ -86,14 +87,6 @@ def test_out_of_memory_and_a_death_while_others_are_busy(watches):
         with pytest.raises(WorkerLost, match=r"^policy worker 0 \(pid \d+ on .*\) died: its process ended"):
             waiting()
         assert time.monotonic() - started < 30
-
-
-def test_no_call_queues_behind_ranks_that_wait_for_a_failed_one():
-    with cpu_workers(2) as workers:
-        with pytest.raises(RunError, match="policy worker 1 failed"):
-            workers.apply(lambda worker: int("a") if worker.rank else torch.distributed.barrier())
-        with pytest.raises(RunError, match="still wait for the one that failed"):
-            workers.apply(lambda worker: None)
 
 
 def test_out_of_memory_in_process_names_the_keys(local_group):

@@ -5,9 +5,12 @@ import torch
 
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from tests.support.layouts import assert_stock_loss_and_gradients, check_layout, cpu_workers, mesh
+from tests.support.marks import slow
 from tests.support.resuming import save
 from tests.support.runs import DPO_LOSS, load_policy
 from tests.support.tiny import random_pairs
+
+pytestmark = pytest.mark.long
 
 PAIRINGS = {"dp x tp": mesh(tp=2), "dp x cp": mesh(cp=2), "cp x tp": mesh(tp=2, cp=2)}
 
@@ -108,7 +111,7 @@ def test_fp8_resumes_to_the_bit_and_from_the_other_mode(workers, tiny_model, tmp
         assert take_steps(policy, 2)[0]["grad_norm"] == pytest.approx(metrics[0]["grad_norm"], rel=0.25)
 
 
-@pytest.mark.parametrize("tp_only", [True, False])
+@pytest.mark.parametrize("tp_only", [True, slow(False)])
 def test_fp8_resumes_from_a_checkpoint_without_it(workers, tiny_model, tmp_path, tp_only):
     take_steps(policy := load_policy(workers, tiny_model("biased llama"), "bfloat16"), 0)
     files, saved, (wide,) = save(policy, tmp_path / "saved"), weights(workers), take_steps(policy, 1)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from nemo_rl_lite.utils.errors import InputError
+from tests.support.marks import long, slow
 from tests.support.runs import grpo_config, local_config, read_metrics, trained
 
 TWO_NODES = """
@@ -24,7 +25,7 @@ cluster.shutdown()
 """
 
 
-@pytest.mark.parametrize("algorithm", ["dpo", "grpo"])
+@pytest.mark.parametrize("algorithm", [slow("dpo"), long("grpo")])
 def test_two_nodes_give_the_single_workers_metrics(tiny_model, tmp_path, monkeypatch, algorithm):
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
     for name, value in (settings | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token"}).items():

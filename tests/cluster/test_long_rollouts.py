@@ -16,6 +16,7 @@ TIMEOUT_SECONDS = 4
 NEW_TOKENS = 40
 
 
+@pytest.mark.long
 def test_a_long_rollout_finishes_and_a_frozen_engine_is_named(tiny_model, tmp_path, monkeypatch, capsys):
     def slow_down(engine):
         extend = engine._extend

@@ -9,6 +9,7 @@ from torch import bfloat16, float32
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.batch import Group
 from tests.support.layouts import whole_gradients
+from tests.support.marks import slow
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import PRECISIONS, load_policy
 from tests.support.tiny import VOCABULARY, random_pairs
@@ -24,7 +25,7 @@ def is_outside(name):
 
 @pytest.mark.parametrize("reduction", [float32, bfloat16], ids=["fp32 reduction", "bf16 reduction"])
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", ["llama", "untied llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "untied llama", slow("gpt2")])
 def test_operators_and_collectives_have_the_dtypes_of_the_table(workers, tiny_model, family, precision, reduction):
     stored, compute = TABLE[precision]
     settings = {"reference": None, "tokens": 4096, "grad_reduce_dtype": str(reduction).removeprefix("torch.")}
@@ -82,7 +83,7 @@ def test_the_three_precisions_give_three_curves_and_bfloat16_takes_less_memory(w
     assert sizes["bfloat16"] < 0.95 * sizes["bfloat16-mixed"]
 
 
-@pytest.mark.parametrize("family", ["llama", "untied llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "untied llama", slow("gpt2")])
 def test_embedding_gradients_lose_nothing_to_bf16_reduction(workers, tiny_model, family):
     """With -s, this prints each table's error against fp64."""
     groups = [Group([5, 6, 7], [[8 + (n * k) % 5 for k in range(90)]]) for n in range(16)]  # few tokens, often repeated

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nemo_rl_lite.utils.compat.ray import apply_on
 from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.layouts import assert_stock_loss_and_gradients
 from tests.support.oracle import stock_dpo_loss, stock_model
@@ -17,6 +18,8 @@ def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, 
     policy = load_policy(workers, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
     assert_exact_first_step(policy)
     assert workers.apply(lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0) == [compiled] * 2
+    for reasons in workers.apply(lambda _: list(torch._dynamo.utils.counters["unimplemented"])):
+        assert not any("recompile" in reason.lower() for reason in reasons)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +33,7 @@ def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, 
         ("gpt2", 3, 1, None),
         ("mixtral", 3, 1, None),
         ("bamba", 3, 4096, None),
+        ("bloom", 3, 4096, None),  # one sequence at a time
     ],
 )
 def test_every_split_gives_the_stock_gradients(workers, tiny_model, family, pairs, tokens, most):
@@ -104,6 +108,19 @@ def test_any_other_error_names_the_worker_and_keeps_its_traceback(workers):
         RunError, match=r"(?s)^policy worker 1 failed:.*test_two_workers.py.*ValueError: invalid literal"
     ):
         workers.apply(lambda worker: worker.rank and int("a"))
+
+
+def test_no_call_queues_behind_ranks_that_wait_for_a_failed_one(workers, monkeypatch):
+    with pytest.raises(RunError, match="policy worker 1 failed"):
+        workers.apply(lambda worker: int("a") if worker.rank else torch.distributed.barrier())
+    try:
+        with monkeypatch.context() as patches:
+            patches.setattr("nemo_rl_lite.cluster.ray.group._STRAGGLER_SECONDS", 1)
+            with pytest.raises(RunError, match="still wait for the one that failed"):
+                workers.apply(lambda worker: None)
+    finally:
+        apply_on(workers.actors[1], lambda _: torch.distributed.barrier())
+    assert workers.apply(lambda worker: worker.rank) == [0, 1]
 
 
 def test_two_models_of_different_sizes_give_their_own_logprobs(workers, tiny_model):

@@ -5,10 +5,12 @@ import shutil
 import pytest
 
 from tests.support.layouts import check_layout, cpu_workers, mesh
+from tests.support.marks import long, slow
 from tests.support.resuming import results, run, stopped_after
 
 FP32 = "precision=float32"
 TWO = "cluster.launcher=ray", "cluster.cpu_workers_per_node=2"
+FOUR = "cluster.launcher=ray", "cluster.cpu_workers_per_node=4"
 TP, CP = (f"policy.dtensor_cfg.{kind}_parallel_size=2" for kind in ("tensor", "context"))
 
 
@@ -29,10 +31,9 @@ def test_a_checkpoint_from_two_workers_resumes_on_one_and_on_tp_2(unbroken, tiny
         assert_same_but_for_rounding(folder, unbroken("dpo", FP32))
 
 
-@pytest.mark.long
-def test_grpo_refits_from_a_split_policy(unbroken, tiny_model, tmp_path):
+@pytest.mark.parametrize("layout", [long((*TWO, TP), id="tp"), slow((*FOUR, TP, CP), id="tp x cp")])
+def test_grpo_refits_from_a_split_policy(unbroken, tiny_model, tmp_path, layout):
     settings = FP32, "grpo.max_num_steps=3", "policy.generation.top_k=100", "policy.generation.exact=false"
-    layout = "cluster.launcher=ray", "cluster.cpu_workers_per_node=4", TP, CP
     folder = run("grpo", tiny_model("llama"), tmp_path / "run", *settings, *layout)
     assert max(record["train/token_mult_prob_error"] for record in results(folder)[1:]) < 1.0001
     assert_same_but_for_rounding(folder, unbroken("grpo", *settings))

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import itertools
 import json
 
 import datasets
@@ -14,6 +15,7 @@ import pytest
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.utils.errors import InputError
 from tests.support.data import TOKENIZER, assistant, chatml, load, texts, user
+from tests.support.marks import slow
 from tests.support.runs import write_jsonl
 from tests.support.tiny import CHATML, tiny_tokenizer
 
@@ -129,8 +131,14 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.parametrize("shape", SINGLES | PAIRS)
+def shapes_in_containers():
+    """By default, every shape as JSON, as text cells and as Arrow, and every container with flat and nested shapes."""
+    for shape, container in itertools.product(SINGLES | PAIRS, CONTAINERS):
+        is_default = container in ("a.jsonl", "a.csv", "a.parquet") or shape in ("messages", "alpaca", "ranked")
+        yield (shape, container) if is_default else slow(shape, container)
+
+
+@pytest.mark.parametrize(("shape", "container"), list(shapes_in_containers()))
 def test_every_shape_in_every_container(tmp_path, shape, container):
     CONTAINERS[container](tmp_path / container, [(SINGLES | PAIRS)[shape](*row) for row in SINGLE])
     source = {"dataset_name" if container == "hub" else "data_path": str(tmp_path / container)}

@@ -246,6 +246,7 @@ def sweep(name, special_tags):
     return outcomes
 
 
+@pytest.mark.long
 def test_every_case_is_right_or_cannot_be_written_and_the_manual_has_the_counts():
     counts, failures = Counter(), {}
     for index, name in enumerate(NAMES):

@@ -12,6 +12,7 @@ from nemo_rl_lite.ops.rms_norm import cuda as rms_norm_cuda
 from nemo_rl_lite.ops.rms_norm import pytorch as rms_norm_torch
 from nemo_rl_lite.utils.shipped import KERNELS
 from tests.support.kernels import ARCHITECTURES, assert_no_spills, build_shim, ptx_of_kernels, with_fault
+from tests.support.marks import slow
 from tests.support.norms import EPS, SHAPES, STYLES, assert_near_fp64, assert_same_bits, norm_inputs
 
 SOURCE = KERNELS / rms_norm_cuda.SOURCE
@@ -76,7 +77,7 @@ def test_nvrtc_compiles_without_spills(architecture):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [slow("sm_80"), "sm_90", slow("sm_100")])
 def test_nvcc_emits_wide_loads_and_neither_spills_atomics_nor_fused_operations(tmp_path, architecture):
     for ptx in ptx_of_kernels(SOURCE, NAMES, architecture, tmp_path).values():
         assert re.search(r"ld\.global(\.nc)?\.v4\.[ubf]32", ptx)
