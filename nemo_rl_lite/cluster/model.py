@@ -18,8 +18,10 @@ from nemo_rl_lite.cluster.group import WorkerGroup
 from nemo_rl_lite.cluster.pack_list import PackList
 from nemo_rl_lite.config.schema import PolicyConfig, Reference
 from nemo_rl_lite.loss import REFERENCE_LOGPROBS, LossFunction
+from nemo_rl_lite.model.expert_settings import check_expert_settings
 from nemo_rl_lite.model.heads import LOGPROBS, Head, LogprobHead
 from nemo_rl_lite.model.pretrained import absolute_name, load_model_config
+from nemo_rl_lite.model.routing.load import routing_metrics
 from nemo_rl_lite.model.transforms.fp8_scaling import ROLES
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.packing import CHUNK_PACKS, Packs, plan_packs
@@ -228,7 +230,11 @@ class Model:
         for key, pieces in kept.items():
             pairs = zip(groups, _by_continuation(groups, pieces), strict=True)
             groups = [group.with_values(key, [piece.numpy() for piece in own]) for group, own in pairs]
-        return BatchResult(_combine(shares, request.totals) | {"num_valid_samples": len(groups)}, groups)
+        metrics = _combine(shares, request.totals) | {"num_valid_samples": len(groups)}
+        routing = [share.routing for share in shares if share.routing]
+        if routing:
+            metrics |= routing_metrics(routing, self.config.router_aux_loss_coef > 0)
+        return BatchResult(metrics, groups)
 
     def step(self, lr: float) -> Update:
         """Applies the gradient accumulated since the last step."""
@@ -314,7 +320,9 @@ def load_model(
     A `reference` is a frozen copy of its first weights, attached to it. Load frozen models before the trained one,
     which fits its activations to the GPU memory that is then free.
     """
-    check_sizes(config.dtensor_cfg, load_model_config(config.model_name, revision=config.revision), workers.per_node)
+    model_config = load_model_config(config.model_name, revision=config.revision)
+    check_sizes(config.dtensor_cfg, model_config, workers.per_node)
+    check_expert_settings(config, model_config, workers.size, trainable)
     say("Loading the weights, and checking the patched model against the stock one")
     tokenizer = config.tokenizer
     if tokenizer.name:

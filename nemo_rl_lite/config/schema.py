@@ -120,6 +120,12 @@ class DTensorConfig(Section):
             raise ValueError("recomputed_layers needs activation_checkpointing=true")
         return self
 
+    @model_validator(mode="after")
+    def _sequence_parallel_has_ranks(self) -> Self:
+        if self.sequence_parallel and self.tensor_parallel_size == 1:
+            raise ValueError("sequence_parallel needs a tensor_parallel_size above 1; or use context_parallel_size")
+        return self
+
 
 class Fp8Config(Section):
     enabled: bool = False

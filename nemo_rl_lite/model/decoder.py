@@ -81,4 +81,5 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns (tokens, vocabulary), in fp32."""
         with batch_invariant(self.device):
-            return head_logits(hidden, *self.lm.unembedding())
+            weight, bias, transform, _ = self.lm.unembedding()
+            return head_logits(hidden, weight, bias, transform)

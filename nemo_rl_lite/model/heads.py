@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from nemo_rl_lite.batch import NO_TOKEN, Group
 from nemo_rl_lite.ops.logprobs import LogitTransform, TokenLogprobs, token_logprobs
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.ops.softmax import WHOLE, Softmax
 from nemo_rl_lite.ops.top_k import TopK, top_k_logits
 
 # A NamedTuple of tensors, each with one entry for each scored token.
@@ -22,14 +23,17 @@ def map_output(function: Callable[[Tensor], Tensor], output: Any) -> Any:
 
 
 class Unembedding(NamedTuple):
-    """The language model's own output layer."""
+    """The language model's own output layer, or this rank's part of its vocabulary."""
 
     weight: Tensor
     bias: Tensor | None
     transform: LogitTransform
+    softmax: Softmax = WHOLE
 
 
 class Head(Protocol[Output]):
+    reads_vocabulary: ClassVar[bool] = True  # if so, ranks that split the vocabulary must get the same tokens
+
     def prepare(self, group: Group) -> Group:
         """Returns the group to pack. The head reads the hidden state that predicts each of its scored tokens."""
         return group
@@ -45,8 +49,8 @@ class LogprobHead(Head[TokenLogprobs]):
     sampling: Sampling = PLAIN
 
     def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TokenLogprobs:
-        weight, bias, transform = unembedding
-        return token_logprobs(hidden, weight, bias, targets, transform, self.sampling)
+        weight, bias, transform, softmax = unembedding
+        return token_logprobs(hidden, weight, bias, targets, transform, self.sampling, softmax)
 
 
 LOGPROBS = LogprobHead()
@@ -59,8 +63,8 @@ class TopKHead(Head[TopK]):
     k: int
 
     def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TopK:
-        weight, bias, transform = unembedding
-        return top_k_logits(hidden, weight, bias, transform, self.k)
+        weight, bias, transform, softmax = unembedding
+        return top_k_logits(hidden, weight, bias, transform, self.k, softmax)
 
 
 class Scalars(NamedTuple):
@@ -71,6 +75,7 @@ class Scalars(NamedTuple):
 class ScalarHead(Head[Scalars]):
     """Gives one number for each sequence: its last token's hidden state times `weight` (features,)."""
 
+    reads_vocabulary = False
     weight: Tensor
 
     def prepare(self, group: Group) -> Group:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,12 +13,15 @@ from transformers import PreTrainedModel
 
 from nemo_rl_lite.batch import Pack, to_device
 from nemo_rl_lite.model.heads import LOGPROBS, Head, Unembedding
+from nemo_rl_lite.model.routing.routers import Routers
 from nemo_rl_lite.model.transforms.attention import UNCHECKED, attending_within
 from nemo_rl_lite.ops.invariance import batch_invariant
 from nemo_rl_lite.ops.logprobs import LogitTransform
+from nemo_rl_lite.ops.softmax import WHOLE
 from nemo_rl_lite.parallel.context import PackShard
 from nemo_rl_lite.parallel.dims import ParallelDims
 from nemo_rl_lite.parallel.dtensor import weights_seen_as
+from nemo_rl_lite.parallel.expert import largest
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 _DTYPE_MISMATCH = re.compile("scalar type|same dtype")  # torch raises a plain RuntimeError
@@ -53,6 +56,10 @@ class LogprobModel(nn.Module):
         self.rounding = torch.float32  # of the weights; it differs from `compute` only inside `computing_in`
         self.outside_layers: list[nn.Module] = []
         self.dims: ParallelDims | None = None
+        self.sequence_parallel = False
+        self.softmax = WHOLE
+        self.routers: Routers | None = None  # if it has fused experts
+        self.notes: list[str] = []  # for the user, on how it is split
         self.flash_obstacle: str | None = UNCHECKED
         self.layers_to_recompute: Callable[[int], int] = lambda tokens: 0
         self.recomputed_layers = 0  # counted from the first, for the pack that is running
@@ -63,16 +70,27 @@ class LogprobModel(nn.Module):
 
     def forward(self, pack: Pack, head: Head[Any] = LOGPROBS) -> Any:
         self.recomputed_layers = self.layers_to_recompute(len(pack.input_ids))
+        dims = self.dims
+        if dims is not None and dims.ep.size() > 1:  # a recomputed layer exchanges its tokens again
+            self.recomputed_layers = largest(self.recomputed_layers, dims.ep)
         read = self.tokens_to_read(pack)
         self.read_tokens = None
         if read is not None:
             self.read_tokens = ReadTokens(to_device(read, pack.input_ids.device), len(pack.input_ids))
-        dims = self.dims
         if dims is None or dims.model_parallel.size() == 1:
-            return self._run(pack, head, None, read)
-        shard = PackShard.of(pack, dims)
-        output = self._run(shard, head, dims.cp if dims.cp.size() > 1 else None, read)
-        return shard.gather(output, pack, dims)
+            with self._routing(pack, range(len(pack.input_ids))):
+                return self._run(pack, head, None, read)
+        same_targets = head.reads_vocabulary and self.softmax is not WHOLE
+        shard = PackShard.of(pack, dims, self.sequence_parallel, same_targets)
+        with self._routing(pack, shard.tokens):
+            output = self._run(shard, head, dims.cp if dims.cp.size() > 1 else None, read)
+        return shard.gather(output, pack)
+
+    def _routing(self, pack: Pack, tokens: range) -> AbstractContextManager[None]:
+        if pack.routes is not None and not (self.routers and self.shares_prompts):
+            raise InputError("policy.router_replay.enabled needs a model that has fused experts, and can be packed")
+        read = self.read_tokens.indices if self.read_tokens else None
+        return self.routers.running(pack, tokens, read) if self.routers else nullcontext()
 
     def tokens_to_read(self, pack: Pack) -> Tensor | None:
         """Returns the indices at which the last layer runs, on the host, or None if it runs at all of them."""
@@ -104,7 +122,7 @@ class LogprobModel(nn.Module):
         weight = output_layer.weight
         if self.rounding != self.compute:
             weight = weight.to(self.rounding)
-        return Unembedding(weight, output_layer.bias, self.transform)
+        return Unembedding(weight, output_layer.bias, self.transform, self.softmax)
 
     def as_computed(self, weight: Tensor) -> Tensor:
         """Casts a weight to what the forward pass multiplies by."""

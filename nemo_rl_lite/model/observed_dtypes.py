@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl_lite.batch import Group, build_pack
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.optimizer import CompensatedAdamW
+from nemo_rl_lite.utils.compat.torch import set_reduction_hook
 
 Observed = dict[str, dict[str, torch.dtype]]  # for "layers" and "embeddings", the narrowest dtype in each role
 ROLES = ("weights", "products", "gradients", "reduction", "optimizer")  # in metrics' names; "products" are matmuls
@@ -41,8 +42,8 @@ def _watch_one_pass(lm: LogprobModel, in_layers: set[nn.Module], device: torch.d
         for module in lm.modules():
             if isinstance(module, FSDPModule):
                 part = "embeddings" if module is lm else "layers"
-                module.set_all_reduce_hook(functools.partial(note_reduction, part))
-                hooks.callback(module.set_all_reduce_hook, None)  # type: ignore[arg-type]
+                set_reduction_hook(module, functools.partial(note_reduction, part))
+                hooks.callback(set_reduction_hook, module, None)
         for module in in_layers:
             if isinstance(module, nn.Linear | Conv1D):
                 hooks.enter_context(module.register_forward_hook(note_linear))

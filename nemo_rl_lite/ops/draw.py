@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nemo_rl_lite.batch import to_device
-from nemo_rl_lite.ops.logprobs import CHUNK_ELEMENTS, apply_temperature, target_logprobs
+from nemo_rl_lite.ops.logprobs import CHUNK_ELEMENTS, apply_temperature
 from nemo_rl_lite.ops.sampling import Sampling
+from nemo_rl_lite.ops.softmax import target_logprobs
 from nemo_rl_lite.utils.errors import RunError
 
 _BLOCK = 32  # uniform numbers made at once, since seeding a generator is slow

@@ -1,18 +1,16 @@
 """The output head and log-softmax as one chunked step, so that no (tokens, vocabulary) tensor outlives its chunk."""
 
 import math
-from ctypes import c_int
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.ops.backends import cpu, cuda, heap, kernel_name
 from nemo_rl_lite.ops.linear import matmul
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.ops.softmax import WHOLE, Softmax
 
-SOURCE = "logprobs.cu"
 CHUNK_ELEMENTS = 1 << 24  # 64 MiB of fp32 logits
 GPU_CHUNK_ELEMENTS = 1 << 28  # larger, since each chunk reads and writes the weight's whole gradient
 MIN_CHUNK_ROWS = 256  # of logits, one a token; with fewer, reading the weight costs more than the matmul
@@ -69,60 +67,15 @@ def head_chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return _chunks(len(hidden), len(weight), elements)
 
 
-def _cutoffs(logits: Tensor, sampling: Sampling) -> Tensor:
+def _cutoffs(logits: Tensor, sampling: Sampling, softmax: Softmax) -> Tensor:
     """Computes `sampling.cutoffs` in small chunks on every device, since sorting takes ten times the logits' memory."""
     tokens, vocabulary = logits.shape
-    chunks = _chunks(tokens, vocabulary, CHUNK_ELEMENTS)
-    return torch.cat([sampling.cutoffs(logits[chunk]) for chunk in chunks])
+    chunks = _chunks(tokens, vocabulary * softmax.ranks, CHUNK_ELEMENTS)
+    return torch.cat([sampling.cutoffs(softmax.candidates(logits[chunk], sampling.top_k)) for chunk in chunks])
 
 
 def apply_temperature(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits if sampling.temperature == 1 else logits / sampling.temperature
-
-
-def _filter(logits: Tensor, cutoffs: Tensor, targets: Tensor) -> Tensor:
-    """Copies the logits, with -inf for those below the cutoff, except the target's. cutoffs, targets: (tokens, 1)."""
-    dropped = logits < cutoffs
-    dropped.scatter_(1, targets, False)
-    return logits.masked_fill(dropped, -torch.inf)
-
-
-def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
-    """Computes the log-softmax at the targets, and may overwrite the logits.
-
-    logits: (tokens, vocabulary). targets: (tokens, 1). Returns (tokens,).
-    """
-    tokens, vocabulary = logits.shape
-    logprobs = logits.new_empty(tokens)
-    if cuda.supports(logits):
-        cuda.launch(SOURCE, "target_logprobs", tokens, logits, targets, logprobs, c_int(vocabulary))
-        return logprobs
-    if cpu.supports(logits):
-        cpu.call("target_logprobs_float32", tokens, vocabulary, logits, targets, logprobs)
-        return logprobs
-    return logits.log_softmax(1).gather(1, targets)[:, 0]
-
-
-def _logit_gradient(
-    logits: Tensor, targets: Tensor, logprobs: Tensor, d_logprobs: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """Computes d_logprobs * (onehot(target) - softmax(logits)), and may overwrite the logits.
-
-    targets: (tokens, 1). logprobs, d_logprobs: (tokens,). Returns (tokens, vocabulary), in `dtype` or fp32.
-    """
-    tokens, vocabulary = logits.shape
-    if cuda.supports(logits):
-        d_logits = torch.empty_like(logits, dtype=dtype)
-        kernel = kernel_name("logit_gradient", dtype)
-        cuda.launch(SOURCE, kernel, tokens, logits, targets, logprobs, d_logprobs, d_logits, c_int(vocabulary))
-        return d_logits
-    if cpu.supports(logits):
-        d_logits = logits if dtype == logits.dtype else heap.empty(tokens, vocabulary, dtype=dtype)
-        cpu.call(kernel_name("logit_gradient", dtype), tokens, vocabulary, logits, targets, d_logprobs, d_logits)
-        return d_logits
-    d_logits = logits.softmax(1)
-    d_logits.scatter_(1, targets, d_logits.gather(1, targets) - 1)
-    return d_logits.mul_(-d_logprobs[:, None])
 
 
 def _softcap_derivative(logits: Tensor, softcap: float | None) -> Tensor | None:
@@ -143,12 +96,15 @@ class _HeadFunction(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         sampling: Sampling,
+        softmax: Softmax,
     ) -> tuple[Tensor, Tensor, Tensor]:
         logprobs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         filtered = hidden.new_zeros(len(hidden), dtype=torch.float32)
         cutoffs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.plain = []
+        ctx.filtered = []
         weight = weight.to(hidden.dtype)
 
         for chunk in head_chunks(hidden, weight):
@@ -156,20 +112,20 @@ class _HeadFunction(torch.autograd.Function):
             logits = apply_temperature(logits, sampling)
             chunk_targets = targets[chunk, None]
             if sampling.filters:
-                cutoffs[chunk, None] = _cutoffs(logits, sampling)
-                missed[chunk] = logits.gather(1, chunk_targets)[:, 0] < cutoffs[chunk]
-                filtered_logits = _filter(logits, cutoffs[chunk, None], chunk_targets)
-                filtered[chunk] = target_logprobs(filtered_logits, chunk_targets)
+                cutoffs[chunk, None] = _cutoffs(logits, sampling, softmax)
+                missed[chunk] = softmax.target_logits(logits, chunk_targets) < cutoffs[chunk]
+                filtered_logits = softmax.filter(logits, cutoffs[chunk, None], chunk_targets)
+                ctx.filtered.append(softmax.logprobs(filtered_logits, chunk_targets))
+                filtered[chunk] = ctx.filtered[-1][0]
                 del filtered_logits
-            logprobs[chunk] = target_logprobs(logits, chunk_targets)
+            ctx.plain.append(softmax.logprobs(logits, chunk_targets))
+            logprobs[chunk] = ctx.plain[-1][0]
             del logits  # or two chunks would be in memory at once
 
         ctx.transform = transform
         ctx.sampling = sampling
         ctx.cutoffs = cutoffs
-        # Cloned, since a loss may change the results in place.
-        ctx.logprobs = logprobs.clone()
-        ctx.filtered = filtered.clone()
+        ctx.softmax = softmax
         return logprobs, filtered, missed
 
     @staticmethod
@@ -178,6 +134,7 @@ class _HeadFunction(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         transform = ctx.transform
         sampling = ctx.sampling
+        softmax = ctx.softmax
         scale = transform.scale / sampling.temperature
         d_hidden = torch.empty_like(hidden)
         d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
@@ -188,17 +145,18 @@ class _HeadFunction(torch.autograd.Function):
         only_matmuls_follow = not sampling.filters and transform.softcap is None and bias is None
         d_dtype = weight.dtype if only_matmuls_follow else torch.float32
 
-        for chunk in head_chunks(hidden, weight):
+        for index, chunk in enumerate(head_chunks(hidden, weight)):
             logits = head_logits(hidden[chunk], weight, bias, transform)
             chunk_targets = targets[chunk, None]
             softcap_derivative = _softcap_derivative(logits, transform.softcap)
             logits = apply_temperature(logits, sampling)
-            # Filtered first, since `_logit_gradient` may overwrite the logits.
-            filtered_logits = _filter(logits, ctx.cutoffs[chunk, None], chunk_targets) if sampling.filters else None
-            d_logits = _logit_gradient(logits, chunk_targets, ctx.logprobs[chunk], d_logprobs[chunk] * scale, d_dtype)
+            filtered_logits = None
+            if sampling.filters:  # first, since `gradient` may overwrite the logits
+                filtered_logits = softmax.filter(logits, ctx.cutoffs[chunk, None], chunk_targets)
+            d_logits = softmax.gradient(logits, chunk_targets, ctx.plain[index], d_logprobs[chunk] * scale, d_dtype)
             if filtered_logits is not None:
-                d_logits += _logit_gradient(
-                    filtered_logits, chunk_targets, ctx.filtered[chunk], d_filtered[chunk] * scale, d_dtype
+                d_logits += softmax.gradient(
+                    filtered_logits, chunk_targets, ctx.filtered[index], d_filtered[chunk] * scale, d_dtype
                 )
             if softcap_derivative is not None:
                 d_logits.mul_(softcap_derivative)
@@ -214,7 +172,7 @@ class _HeadFunction(torch.autograd.Function):
             d_weight = d_weight.to(parameter_dtype)
         if d_bias is not None:
             d_bias = d_bias.to(parameter_dtype)
-        return d_hidden, d_weight, d_bias, None, None, None
+        return d_hidden, d_weight, d_bias, None, None, None, None
 
 
 def _check_targets(targets: Tensor, tokens: int, vocabulary: int) -> None:
@@ -230,6 +188,7 @@ def token_logprobs(
     targets: Tensor,
     transform: LogitTransform,
     sampling: Sampling = PLAIN,
+    softmax: Softmax = WHOLE,
 ) -> TokenLogprobs:
     """Computes the logprob of each token's target. Backward recomputes the logits instead of saving them.
 
@@ -237,9 +196,9 @@ def token_logprobs(
     A weight of higher precision is rounded to the dtype of `hidden` for the matmuls; its gradient is not.
     """
     if targets.is_cpu:  # on a GPU, the check would make the host wait
-        _check_targets(targets, len(hidden), len(weight))
+        _check_targets(targets, len(hidden), len(weight) * softmax.ranks)
     targets = targets.long().contiguous()
-    logprobs, filtered, missed = _HeadFunction.apply(hidden, weight, bias, targets, transform, sampling)
+    logprobs, filtered, missed = _HeadFunction.apply(hidden, weight, bias, targets, transform, sampling, softmax)
     if not sampling.filters:
         filtered = logprobs
     return TokenLogprobs(logprobs, filtered, missed)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_lite.ops.logprobs import LogitTransform, head_chunks, head_logits
+from nemo_rl_lite.ops.softmax import WHOLE, Softmax
 
 
 class TopK(NamedTuple):
@@ -17,7 +18,9 @@ class TopK(NamedTuple):
 
 
 @torch.no_grad()
-def top_k_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, k: int) -> TopK:
+def top_k_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, k: int, softmax: Softmax = WHOLE
+) -> TopK:
     """Computes each token's k largest logits, without a gradient.
 
     hidden: (tokens, hidden). weight: (vocabulary, hidden). bias: (vocabulary,).
@@ -30,9 +33,7 @@ def top_k_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform:
     weight = weight.to(hidden.dtype)
     for chunk in head_chunks(hidden, weight):
         logits = head_logits(hidden[chunk], weight, bias, transform)
-        top = logits.topk(k)
-        result.logits[chunk] = top.values
-        result.token_ids[chunk] = top.indices
-        result.log_normalizer[chunk] = logits.logsumexp(1)
+        result.logits[chunk], result.token_ids[chunk] = softmax.largest(logits, k)
+        result.log_normalizer[chunk] = softmax.log_normalizer(logits)
         del logits  # or two chunks would be in memory at once
     return result

@@ -40,6 +40,26 @@ def _all_to_all(x: Tensor, mesh: DeviceMesh, split: int, join: int) -> Tensor:
     return torch.cat(received.unbind(), join)
 
 
+def _all_to_all_rows(x: Tensor, mesh: DeviceMesh, sent: list[int], received: list[int]) -> Tensor:
+    result = x.new_empty(sum(received), *x.shape[1:])
+    dist.all_to_all_single(result, x.contiguous(), received, sent, group=mesh.get_group())
+    return result
+
+
+def _all_gather(x: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
+    own = x.movedim(dimension, 0).contiguous()
+    whole = own.new_empty(mesh.size() * len(own), *own.shape[1:])
+    dist.all_gather_single(whole, own, group=mesh.get_group())
+    return whole.movedim(0, dimension).contiguous()
+
+
+def _reduce_scatter(x: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
+    whole = x.movedim(dimension, 0).contiguous()
+    own = whole.new_empty(len(whole) // mesh.size(), *whole.shape[1:])
+    dist.reduce_scatter_single(own, whole, group=mesh.get_group())
+    return own.movedim(0, dimension).contiguous()
+
+
 @torch.compiler.disable
 def all_reduce_sum(x: Tensor, mesh: DeviceMesh, whole_gradient: bool = False) -> Tensor:
     """Sums over the ranks. `whole_gradient` is for a loss's input, whose gradient every rank has in full."""
@@ -53,3 +73,27 @@ def all_to_all(x: Tensor, mesh: DeviceMesh, split: int, join: int) -> Tensor:
     there = functools.partial(_all_to_all, mesh=mesh, split=split, join=join)
     back = functools.partial(_all_to_all, mesh=mesh, split=join, join=split)
     return _Collective.apply(x, there, back)
+
+
+@torch.compiler.disable
+def all_to_all_rows(x: Tensor, mesh: DeviceMesh, sent: list[int], received: list[int]) -> Tensor:
+    """Sends `sent[i]` of the rows to rank i, in order, and returns the `received[i]` that come from each."""
+    there = functools.partial(_all_to_all_rows, mesh=mesh, sent=sent, received=received)
+    back = functools.partial(_all_to_all_rows, mesh=mesh, sent=received, received=sent)
+    return _Collective.apply(x, there, back)
+
+
+@torch.compiler.disable
+def all_gather(x: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
+    """Concatenates the ranks' tensors, which have one shape."""
+    gather = functools.partial(_all_gather, mesh=mesh, dimension=dimension)
+    scatter = functools.partial(_reduce_scatter, mesh=mesh, dimension=dimension)
+    return _Collective.apply(x, gather, scatter)
+
+
+@torch.compiler.disable
+def reduce_scatter(x: Tensor, mesh: DeviceMesh, dimension: int) -> Tensor:
+    """Sums over the ranks, and gives each its chunk of the sum."""
+    gather = functools.partial(_all_gather, mesh=mesh, dimension=dimension)
+    scatter = functools.partial(_reduce_scatter, mesh=mesh, dimension=dimension)
+    return _Collective.apply(x, scatter, gather)

@@ -1,4 +1,4 @@
-"""The device mesh of data x context x tensor parallelism, and the sizes that a model allows."""
+"""The device mesh of data x context x tensor parallelism, its view for experts, and the sizes that a model allows."""
 
 from datetime import timedelta
 
@@ -16,9 +16,12 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 class ParallelDims:
-    """The mesh and its slices. `tp` varies fastest and then `cp`, so that both stay within a node."""
+    """The mesh and its slices. `tp` varies fastest and then `cp`, so that both stay within a node.
 
-    def __init__(self, device_type: str, cp: int, tp: int) -> None:
+    Experts see the same workers as `expert_fsdp` x `ep`, so expert parallelism takes no workers of its own.
+    """
+
+    def __init__(self, device_type: str, cp: int, tp: int, ep: int = 1) -> None:
         dp = dist.get_world_size() // (cp * tp)
         mesh = init_device_mesh(device_type, (dp, cp, tp), mesh_dim_names=("dp", "cp", "tp"))
         self.device = torch.device("cuda:0" if device_type == "cuda" else "cpu")
@@ -28,11 +31,20 @@ class ParallelDims:
         self.world = flatten_mesh(mesh, "world")
         self.fsdp = flatten_mesh(mesh["dp", "cp"], "fsdp")  # over which FSDP shards a layer
         self.model_parallel = flatten_mesh(mesh["cp", "tp"], "model_parallel")  # a replica: it runs the same packs
-        for part in (self.dp, self.cp, self.tp, self.world, self.fsdp, self.model_parallel):
+        experts = init_device_mesh(device_type, (self.world.size() // ep, ep), mesh_dim_names=("expert_fsdp", "ep"))
+        self.ep = experts["ep"]
+        self.expert_fsdp = experts["expert_fsdp"]  # the ranks that own the same experts
+        for part in (self.dp, self.cp, self.tp, self.world, self.fsdp, self.model_parallel, self.ep, self.expert_fsdp):
             set_collective_timeout(part, COLLECTIVE_TIMEOUT)
 
+    @property
+    def splits_the_model(self) -> bool:
+        """Whether the ranks do more than run the same model on different packs."""
+        return self.model_parallel.size() > 1 or self.ep.size() > 1
+
     def __str__(self) -> str:
-        return f"{self.dp.size()} data x {self.cp.size()} context x {self.tp.size()} tensor parallel"
+        experts = f", and {self.ep.size()}-way expert parallel" if self.ep.size() > 1 else ""
+        return f"{self.dp.size()} data x {self.cp.size()} context x {self.tp.size()} tensor parallel{experts}"
 
 
 def _size_problem(tp: int, cp: int, model: PreTrainedConfig, workers_per_node: int) -> str | None:

@@ -16,8 +16,10 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def local_weight(weight: DTensor) -> Tensor:
+def local_weight(weight: Tensor) -> Tensor:
     """Returns the shard to compute with. It requires a gradient in either grad mode, which picks a matmul's kernel."""
+    if not isinstance(weight, DTensor):
+        return weight
     grad_placements = [Partial() if placement.is_replicate() else placement for placement in weight.placements]
     with torch.enable_grad():
         return weight.to_local(grad_placements=grad_placements)

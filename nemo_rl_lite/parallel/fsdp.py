@@ -1,6 +1,7 @@
 """Fully sharded data parallelism, with FSDP2."""
 
-from typing import cast
+from collections.abc import Collection
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from nemo_rl_lite.config.schema import PolicyConfig
-from nemo_rl_lite.utils.compat.torch import convert_tensors
+from nemo_rl_lite.parallel.dtensor import local
+from nemo_rl_lite.utils.compat.torch import convert_tensors, placement_on
 
 
 def needs_fsdp(config: PolicyConfig, workers: int, offloaded: bool) -> bool:
@@ -17,11 +19,36 @@ def needs_fsdp(config: PolicyConfig, workers: int, offloaded: bool) -> bool:
     return workers > 1 or offloaded or rounds_gradients
 
 
-def shard_module(module: nn.Module, mesh: DeviceMesh, compute: torch.dtype, reduce: torch.dtype, offload: bool) -> None:
-    """Makes the module's weights that are not sharded yet one FSDP group."""
+def _sharded_dimension(weight: Tensor, ranks: int) -> int:
+    """Returns 0, unless only the next dimension divides evenly, as where a rank owns fewer experts than `ranks`."""
+    shape = local(weight).shape
+    return int(len(shape) == 3 and shape[0] % ranks != 0 and shape[1] % ranks == 0)
+
+
+def shard_module(
+    module: nn.Module,
+    mesh: DeviceMesh,
+    compute: torch.dtype,
+    reduce: torch.dtype,
+    offload: bool,
+    apart: tuple[Collection[Tensor], DeviceMesh],
+) -> None:
+    """Shards the module's weights that FSDP has not sharded yet. Those `apart` are sharded over a mesh of their own."""
+    weights_apart, other_mesh = apart
+    on_other_mesh: Any = placement_on(other_mesh) if weights_apart else None
+
+    def place(weight: Tensor) -> Any:
+        return on_other_mesh(_sharded_dimension(weight, other_mesh.size())) if weight in weights_apart else None
+
     precision = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=reduce, cast_forward_inputs=False)
     offloading = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
-    fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offloading)
+    fully_shard(
+        module,
+        mesh=mesh,
+        mp_policy=precision,
+        offload_policy=offloading,
+        shard_placement_fn=place if weights_apart else None,
+    )
     # Losses are already divided by the global batch, so the ranks' gradients are summed, not averaged.
     sharded = cast(FSDPModule, module)
     sharded.set_gradient_divide_factor(1.0)

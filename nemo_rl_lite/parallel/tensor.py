@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from nemo_rl_lite.parallel.collectives import all_reduce_sum, all_to_all
+from nemo_rl_lite.parallel.collectives import all_reduce_sum, all_to_all, reduce_scatter
 from nemo_rl_lite.parallel.dtensor import local_weight, weights_seen_as
+from nemo_rl_lite.parallel.sequence import TOKENS, blocks_of, split_sequence
 from nemo_rl_lite.utils.errors import InputError
 
 _OUTPUTS = 0
@@ -41,14 +42,16 @@ def _check_divides(features: int, size: int) -> None:
         )
 
 
-def _add_collectives(module: nn.Module, style: str, mesh: DeviceMesh) -> None:
+def _add_collectives(module: nn.Module, style: str, mesh: DeviceMesh, scatters_tokens: bool) -> None:
     size = mesh.size()
     rank = mesh.get_local_rank()
     if style == "rowwise_split_input":
         module.register_forward_pre_hook(lambda _, inputs: inputs[0].chunk(size, -1)[rank])
     if style == "colwise_gather_output":
         module.register_forward_hook(lambda _, __, y: all_to_all(y.expand(size, *y.shape), mesh, 0, -1)[0])
-    if SPLIT_DIMENSION[style] == _INPUTS:
+    if scatters_tokens:
+        module.register_forward_hook(lambda _, __, y: reduce_scatter(y, mesh, TOKENS))
+    elif SPLIT_DIMENSION[style] == _INPUTS:
         module.register_forward_hook(lambda _, __, y: all_reduce_sum(y, mesh))
 
 
@@ -60,21 +63,36 @@ def _split_weights(module: nn.Module, dimension: int) -> list[nn.Parameter]:
     return [*own, *adapter.parameters()]
 
 
-def split_layers(layers: list[nn.Module], plan: Plan, mesh: DeviceMesh) -> set[nn.Module]:
-    """Shards the plan's linears, and replicates all else. Returns the row-wise linears that have a bias."""
+def _closing_linears(layers: list[nn.Module], plan: Plan) -> dict[nn.Module, nn.Module]:
+    """Returns the row-wise linear that ends a block, for each block that has just one, as its own part."""
+    closing = {}
+    for block in (block for layer in layers for block in blocks_of(layer)):
+        rowwise = [module for module in block.modules() if module in plan and SPLIT_DIMENSION[plan[module]] == _INPUTS]
+        if len(rowwise) == 1 and rowwise[0] in block.children():
+            closing[block] = rowwise[0]
+    return closing
+
+
+def split_layers(layers: list[nn.Module], plan: Plan, mesh: DeviceMesh, sequence_parallel: bool) -> set[nn.Module]:
+    """Shards the plan's linears, and replicates all that is not split. Returns the row-wise linears with a bias."""
+    closing = _closing_linears(layers, plan) if sequence_parallel else {}
+    if sequence_parallel:
+        split_sequence(layers, set(closing), mesh)
     dimensions: dict[nn.Parameter, int] = {}
     rowwise_with_bias = set()
     for linear, style in plan.items():
         base = base_linear(linear)
         dimension = SPLIT_DIMENSION[style]
         _check_divides(base.weight.shape[dimension], mesh.size())
-        _add_collectives(linear, style, mesh)
+        _add_collectives(linear, style, mesh, linear in closing.values())
         dimensions |= dict.fromkeys(_split_weights(linear, dimension), dimension)
         if dimension == _INPUTS and base.bias is not None:
             rowwise_with_bias.add(base)
 
     for module in [module for layer in layers for module in layer.modules()]:
         for name, weight in list(module.named_parameters(recurse=False)):
+            if isinstance(weight, DTensor):  # split by expert
+                continue
             placement = Shard(dimensions[weight]) if weight in dimensions else Replicate()
             distributed = distribute_tensor(weight.detach(), mesh, [placement], src_data_rank=None)
             module.register_parameter(name, nn.Parameter(distributed, weight.requires_grad))

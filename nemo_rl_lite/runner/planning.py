@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_rl_lite.cluster.placement import Placement, split_placement
 from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.model.expert_settings import check_expert_settings
 from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
 from nemo_rl_lite.model.sizes import ModelSizes, measure_model
 from nemo_rl_lite.parallel.dims import check_sizes
@@ -72,6 +73,7 @@ class Planner:
         if config.generation:
             placement, _ = split_placement(placement, config.generation, config.overlaps_sampling)
         check_sizes(config.policy.dtensor_cfg, self._model_config, placement.workers_per_node)
+        check_expert_settings(config.policy, self._model_config, placement.size)
         hardware = Hardware(placement.size, placement.workers_per_node, self._gpu_bytes if on_gpus else None)
         return make_plan(config, self.sizes(config.policy.precision), hardware, config.schedule.max_num_steps)
 

@@ -23,6 +23,7 @@ from nemo_rl_lite.model.export import export_model
 from nemo_rl_lite.model.heads import Head, LogprobHead, Output, map_output
 from nemo_rl_lite.model.pretrained import quiet_transformers
 from nemo_rl_lite.model.reward_model import Conversation, RewardModel
+from nemo_rl_lite.model.routing.load import RoutingSums
 from nemo_rl_lite.model.state import BackgroundWrite, restore, snapshot
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
@@ -53,6 +54,7 @@ class Shares:
     maxima: dict[str, list[float]]
     token_sums: dict[str, list[float]]
     kept: list[dict[str, Tensor]]  # empty without `keep_as`
+    routing: RoutingSums | None  # for all the packs, if the model has experts
 
 
 class _Tally:
@@ -109,11 +111,13 @@ class TrainerWorker:
         if config.compile:
             torch.compiler.reset()  # an earlier model's graphs would count towards the limit on recompiling
 
-        dims = self._dims_of(config.dtensor_cfg.context_parallel_size, config.dtensor_cfg.tensor_parallel_size)
+        sizes = config.dtensor_cfg
+        dims = self._dims_of(sizes.context_parallel_size, sizes.tensor_parallel_size, sizes.expert_parallel_size)
         models, report = Loader(request, dims).load()
         self.models.update(models)
         if not request.trainable:
             return report
+        report.notes.extend(models[request.name].lm.notes)
         compute = DTYPES[config.precision].compute
         self.meter.measure_rate(compute)
         if self.device.type == "cpu":
@@ -160,7 +164,9 @@ class TrainerWorker:
         """Adds other models' logprobs to the packs' values, at the same temperature but unfiltered."""
         head = LogprobHead(Sampling(request.sampling.temperature))
         for key, name in request.inputs.items():
-            pairs = zip(packs, self._timed_forward(name, packs, head), strict=True)
+            # Only the policy's own starting point, which must give the policy's bits, replays its sampler's routes.
+            own = packs if self.models[name].is_reference else [replace(pack, routes=None) for pack in packs]
+            pairs = zip(packs, self._timed_forward(name, own, head), strict=True)
             packs = [replace(pack, values={**pack.values, key: output.logprobs}) for pack, output in pairs]
         return packs
 
@@ -174,9 +180,11 @@ class TrainerWorker:
         tally = _Tally()
         trained = [pack for pack in packs if request.backward and pack.needs_backward]
         untrained = packs[len(trained) :]  # a plan puts them last
-        with model.casting_once():
-            logprobs = [self._forward_backward(model, pack, head, request, tally) for pack in trained]
-        outputs = self._timed_forward(name, untrained, head) if untrained else []
+        routers = model.lm.routers
+        with routers.counting(request.totals.sequences) if routers else nullcontext() as routing:
+            with model.casting_once():
+                logprobs = [self._forward_backward(model, pack, head, request, tally) for pack in trained]
+            outputs = self._timed_forward(name, untrained, head) if untrained else []
         for pack, output in zip(untrained, outputs, strict=True):
             logprobs.append(output.filtered)
             if not pack.is_filler:
@@ -187,7 +195,8 @@ class TrainerWorker:
             for pack, own in zip(packs, logprobs, strict=True):
                 inputs = {key: pack.values[key] for key in request.inputs}
                 kept.append(_on_host({**inputs, request.keep_as: own}))
-        return Shares(_as_floats(tally.sums), _as_floats(tally.maxima), _as_floats(tally.token_sums), kept)
+        routing = routing.on_host() if routing else None
+        return Shares(_as_floats(tally.sums), _as_floats(tally.maxima), _as_floats(tally.token_sums), kept, routing)
 
     def _forward_backward(
         self, model: LoadedModel, pack: Pack, head: LogprobHead, request: BatchRequest, tally: _Tally

@@ -1,19 +1,24 @@
-"""Tensor and context parallelism, each alone on two workers."""
+"""Tensor, sequence and context parallelism, each alone on two workers."""
 
 import pytest
 import torch
 
+from nemo_rl_lite.batch import Group, build_pack
 from nemo_rl_lite.config.schema import DTensorConfig
+from nemo_rl_lite.loss import LossOutput
+from nemo_rl_lite.model.heads import LogprobHead, ScalarHead, TopKHead
 from nemo_rl_lite.model.pretrained import load_model_config
+from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.parallel.dims import check_sizes
 from nemo_rl_lite.utils.errors import InputError
 from tests.model.sweep_architectures import save_small_model
 from tests.support.layouts import assert_stock_loss_and_gradients, mesh, whole_gradients
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
-from tests.support.tiny import random_pairs
+from tests.support.tiny import VOCABULARY, random_pairs
 
 TP, CP = mesh(tp=2), mesh(cp=2)
+SP = TP | {"sequence_parallel": True}
 BOTH = pytest.mark.parametrize("sizes", [TP, CP], ids=["tp", "cp"])
 
 
@@ -34,6 +39,11 @@ def test_families_give_the_stock_gradients(workers, tiny_model, family, sizes):
         ("llama", TP, {"checkpointing": True}),
         ("llama", CP, {"checkpointing": True, "tokens": 1}),
         ("llama", TP | {"cpu_offload": True}, {}),
+        ("llama", SP, {"pairs": 1}),
+        ("biased llama", SP, {"checkpointing": True}),
+        ("gemma3", SP, {}),  # norms after its blocks
+        ("phi3", SP, {}),  # fused projections
+        ("qwen3 moe", SP, {}),
         ("wide llama", CP, {}),  # one key head for both ranks
         ("gpt2", CP, {}),
         ("longrope", TP, {}),  # fused projections, one sequence at a time
@@ -57,6 +67,62 @@ def test_corners_give_the_stock_gradients(workers, tiny_model, family, sizes, se
 )
 def test_reference_equals_policy(workers, tiny_model, sizes, precision, settings):
     assert_exact_first_step(load_policy(workers, tiny_model("llama"), precision, mesh=sizes, **settings))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_reference_equals_policy_with_sequence_parallelism(workers, tiny_model, fp8):
+    assert_exact_first_step(load_policy(workers, tiny_model("llama"), "bfloat16", mesh=SP, fp8_cfg={"enabled": fp8}))
+
+
+def test_sequence_parallelism_halves_what_lies_between_the_blocks(workers, tiny_model):
+    def watch(worker):
+        worker.seen = []
+        layer = worker.models["policy"].lm.model.model.layers[1]
+        for module in (layer.input_layernorm, layer.mlp.up_proj):
+            module.register_forward_hook(lambda _, __, output: worker.seen.append(output.shape[1]))
+
+    policy = load_policy(workers, tiny_model("llama"), mesh=SP)
+    workers.apply(watch)
+    policy.forward([Group([5, 6, 7, 8], [[9, 10, 11, 12]])])
+    assert workers.apply(lambda worker: worker.seen) == [[4, 8]] * 2
+
+
+def heads_on(workers, folder, sizes, sampling):
+    def loss(batch):
+        return LossOutput((batch.scores.logprobs + 2 * batch.scores.filtered).sum() / batch.totals.tokens)
+
+    groups, policy = random_pairs(4), load_policy(workers, folder, mesh=sizes, reference=None)
+    heads = LogprobHead(sampling), TopKHead(200), ScalarHead(torch.linspace(-1, 1, 32))
+    outputs = [[[tuple(own) for own in group] for group in policy.forward(groups, head)] for head in heads]
+    policy.forward_backward(groups, loss, sampling)
+    return outputs, whole_gradients(workers)
+
+
+@pytest.mark.parametrize(
+    ("family", "sampling"),
+    [("phi", Sampling(0.7, top_p=0.6)), ("gemma2", Sampling(top_k=1)), ("llama", Sampling(1.3, 0.9, 300))],
+    ids=str,
+)
+def test_a_head_split_by_vocabulary_gives_what_a_whole_one_does(workers, tiny_model, family, sampling):
+    (want, want_gradients), (got, gradients) = (heads_on(workers, tiny_model(family), s, sampling) for s in ({}, TP))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert_gradients_close(gradients, want_gradients)
+
+    def rows_in_forward(worker):
+        lm, rows = worker.models["policy"].lm, []
+        with lm.model.get_output_embeddings().register_forward_pre_hook(lambda head, _: rows.append(len(head.weight))):
+            worker.forward([build_pack(random_pairs(1))], "policy", LogprobHead(), None)
+        return rows
+
+    assert workers.apply(rows_in_forward) == [[VOCABULARY // 2]] * 2
+
+
+def test_a_vocabulary_that_does_not_divide_stays_whole_and_start_up_says_so(workers, tiny_model, tmp_path, capsys):
+    model = stock_model(tiny_model("llama"))
+    model.resize_token_embeddings(VOCABULARY + 1, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert_stock_loss_and_gradients(workers, str(tmp_path), mesh=TP)
+    assert "since 2 does not divide its 385 tokens" in capsys.readouterr().out
 
 
 def test_the_work_really_is_split(workers, tiny_model):
@@ -101,9 +167,12 @@ def test_the_export_is_the_trained_model(workers, tiny_model, tmp_path, sizes, l
     assert stock_dpo_loss(stock_model(tmp_path), stock_model(folder), groups).item() == pytest.approx(loss, abs=1e-5)
 
 
-def test_experts_stay_whole_and_start_up_says_so(workers, tiny_model, capsys):
+def test_start_up_says_what_is_split(workers, tiny_model, capsys):
     load_policy(workers, tiny_model("mixtral"), mesh=TP)
-    assert "8 linears split; not split, as its plan is not for linears: mlp, mlp.experts" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "8 linears split\n" in said
+    assert "Experts: 4 in each of 2 layer(s), all on each worker" in said
+    assert "Head: split by vocabulary" in said
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -127,8 +196,8 @@ def test_a_split_that_changes_the_logprobs_is_refused(workers, tiny_model, preci
 
 
 def test_a_model_that_cannot_share_a_pack_has_no_context_parallelism(workers, tiny_model):
-    with pytest.raises(InputError, match=r"context_parallel_size must be 1 for this model.*carry state"):
-        load_policy(workers, tiny_model("bamba"), mesh=CP)
+    with pytest.raises(InputError, match=r"context_parallel_size must be 1 for this model.*attention interface"):
+        load_policy(workers, tiny_model("bloom"), mesh=CP)
 
 
 def test_a_mask_rule_that_reads_only_a_ranks_own_rows_is_refused_at_start_up(workers, tmp_path):

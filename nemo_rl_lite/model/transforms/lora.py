@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -12,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl_lite.config.schema import LoraConfig, PolicyConfig
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.transforms.expert_lora import add_expert_adapters, expert_factors, in_peft_format
+from nemo_rl_lite.model.transforms.experts import find_experts, projections
 from nemo_rl_lite.model.transforms.linears import is_plain_linear
 from nemo_rl_lite.utils.errors import InputError, summarize
 
@@ -73,10 +76,18 @@ class Adapters:
         self._live_scale = torch.tensor(self.scale, device=device)  # a tensor, so that a compiled graph reads it
         for module in self._adapted.values():
             module.scaling["default"] = self._live_scale
+        self._has_experts = bool(find_experts(model))
+        self._experts = find_experts(model) if config.target_experts else {}
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed + 1)  # or they would begin as the first linear's do
+            for experts in self._experts.values():
+                add_expert_adapters(experts, config.dim, self._live_scale)
 
     def __str__(self) -> str:
         trained, total = self._peft.get_nb_trainable_parameters()
-        return f"{len(self._adapted)} adapters with {trained:,} of {total:,} parameters"
+        on_experts = f", and those of {len(self._experts)} layer(s) of experts," if self._experts else ""
+        frozen = "; the experts have none (see target_experts)" if self._has_experts and not self._experts else ""
+        return f"{len(self._adapted)} adapters{on_experts} with {trained:,} of {total:,} parameters{frozen}"
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -90,6 +101,9 @@ class Adapters:
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         """Returns (left, right), where `scale * left @ right` is added to the weight with this stock name, or None."""
         module_name, _, kind = name.rpartition(".")
+        experts = self._experts.get(module_name)
+        if experts is not None:
+            return expert_factors(experts, kind) if kind in projections(experts) else None
         module = self._adapted.get(module_name)
         if kind != "weight" or module is None:
             return None
@@ -102,10 +116,19 @@ class Adapters:
         state = {
             name: weight.detach().full_tensor().cpu()
             for name, weight in self._peft.named_parameters()
-            if weight.requires_grad
+            if weight.requires_grad and name.endswith(".weight")
         }
-        if writes:
-            self._peft.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+        of_experts = {}
+        for name, experts in self._experts.items():
+            of_experts |= {f"base_model.model.{name}.{key}": own for key, own in in_peft_format(experts).items()}
+        if not writes:
+            return
+        targets = [f"{name}.{own}" for name, experts in self._experts.items() for own in projections(experts)]
+        self._peft.peft_config["default"].target_parameters = targets or None
+        self._peft.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
+        if of_experts:
+            file = folder / "adapter_model.safetensors"
+            save_file(load(file.read_bytes()) | of_experts, file, metadata={"format": "pt"})
 
 
 def add_adapters(lm: LogprobModel, config: PolicyConfig, seed: int, device: torch.device) -> Adapters | None:

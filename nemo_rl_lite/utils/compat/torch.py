@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import DistError
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.distributed.tensor import Shard
 from torch.profiler import _ExperimentalConfig, profile
 
 
@@ -27,6 +28,25 @@ def shard_region(tensor: Any) -> tuple[slice, ...]:
     """Returns where this rank's shard of a DTensor lies in the whole. Only the checkpoint protocol exposes that."""
     (chunk,) = tensor.__create_chunk_list__()
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def placement_on(mesh: DeviceMesh) -> Callable[[int], Any]:
+    """Returns what maps a dimension to an answer of FSDP's `shard_placement_fn`, for a weight on another mesh.
+
+    `fully_shard` documents that answer's class, but exports it only from a private module.
+    """
+    from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+
+    info = FSDPMeshInfo(mesh, shard_mesh_dim=0)
+    return lambda dimension: ShardPlacementResult(Shard(dimension), info)
+
+
+def set_reduction_hook(module: Any, hook: Callable[[Tensor], None] | None) -> None:
+    """Does what FSDP's `set_all_reduce_hook` does, which refuses a module whose weights are on two meshes."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in filter(None, groups):  # older torch has one group or none
+        group._all_reduce_hook = hook
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
