@@ -1,12 +1,14 @@
-"""Runs a tiny random model of every causal LM in transformers against the stock forward. Too slow for every test run.
+"""Runs a tiny random model of every causal LM in transformers against the stock forward. CI runs the most used.
 
-Usage: python -m tests.model.sweep_architectures [--tp | --cp | --fp8] [MODEL_TYPE ...]. It exits 1 if any is accepted
-but wrong. --tp and --cp use two workers, and --fp8 turns FP8 on where it checks bfloat16.
+Usage: python -m tests.model.sweep_architectures [LAYOUT ...] [--only MODEL_TYPE ...]. It exits 1 if any is accepted but
+wrong. All layouts but `one` and `fp8` use two workers, and `fp8` turns FP8 on where bfloat16 is checked.
 """
 
 import argparse
 import contextlib
+import functools
 import io
+import itertools
 import sys
 import tempfile
 import warnings
@@ -41,6 +43,15 @@ SIZES = {
     1: "n_group topk_group",
 }
 SMALL = {key: size for size, keys in SIZES.items() for key in keys.split()} | {"initializer_range": 0.1}
+LAYOUTS = {
+    "one": {},
+    "fp8": {},
+    "tp": mesh(tp=2),
+    "sp": mesh(tp=2) | {"sequence_parallel": True},
+    "cp": mesh(cp=2),
+    "ep": {"expert_parallel_size": 2},
+}
+PAIRS = random_pairs(3)
 
 
 def shrunk(config):
@@ -62,68 +73,93 @@ def save_small_model(model_type, folder):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def check(workers, model_type, folder, options):
-    groups, sizes = random_pairs(3), mesh(tp=1 + options.tp, cp=1 + options.cp)
+@functools.lru_cache(1)  # a model's layouts are checked one after another
+def small_model(model_type):
+    """Returns its folder, which lasts as long as this result, and the stock loss and gradients."""
+    folder = tempfile.TemporaryDirectory()
+    save_small_model(model_type, folder.name)
+    return folder, *stock_loss_and_gradients(folder.name, PAIRS)
+
+
+def load(workers, folder, precision, layout):
+    with contextlib.redirect_stdout(io.StringIO()) as notes:
+        fp8 = {"enabled": layout == "fp8" and precision == "bfloat16"}
+        return load_policy(workers, folder.name, precision, mesh=LAYOUTS[layout], fp8_cfg=fp8), notes.getvalue()
+
+
+def drift(worker):
+    worker.models["policy"].optimizer.zero_grad()
+    for parameter in worker.models["policy"].lm.parameters():
+        parameter.detach().mul_(1.05)
+
+
+def check(workers, model_type, layout):
+    """Returns a verdict and its detail, or raises if the model is accepted but wrong."""
     try:
-        save_small_model(model_type, folder)
-        loss, gradients = stock_loss_and_gradients(folder, groups)
+        folder, loss, gradients = small_model(model_type)
     except Exception as error:
         return "untested", f"no tiny stock model runs: {summarize(error)}"
     try:
-        with contextlib.redirect_stdout(io.StringIO()) as notes:
-            policy = load_policy(workers, folder, mesh=sizes)
+        policy, notes = load(workers, folder, "float32", layout)
     except InputError as error:
         return "refused", str(error)
-    first = policy.forward_backward(groups, DPO_LOSS).metrics
+    first = policy.forward_backward(PAIRS, DPO_LOSS).metrics
     assert first["ref_logprob_max_abs_diff"] == 0, "not exact"
-    workers.apply(
-        lambda w: [
-            w.optimizer.zero_grad(),
-            *(p.detach().mul_(1.05) is None for p in w.models["policy"].lm.parameters()),
-        ]
-    )
-    assert abs(policy.forward_backward(groups, DPO_LOSS).metrics["loss"] - loss) < 1e-5, "another loss"
-    assert_gradients_close(
-        whole_gradients(workers),
-        {name: gradient for name, gradient in gradients.items() if gradient is not None},
-        tolerance=1e-3,
-    )
+    workers.apply(drift)
+    assert abs(policy.forward_backward(PAIRS, DPO_LOSS).metrics["loss"] - loss) < 1e-5, "another loss"
+    ours = whole_gradients(workers)
+    assert_gradients_close(ours, {name: own for name, own in gradients.items() if own is not None}, tolerance=1e-3)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            policy = load_policy(workers, folder, "bfloat16", mesh=sizes, fp8_cfg={"enabled": options.fp8})
-            rounded = policy.forward_backward(groups, DPO_LOSS).metrics
+        policy, _ = load(workers, folder, "bfloat16", layout)
+        rounded = policy.forward_backward(PAIRS, DPO_LOSS).metrics
     except InputError as error:
         return "fp32 only", str(error)
     assert rounded["ref_logprob_max_abs_diff"] == 0, "not exact in bfloat16"
-    tolerance = 0.05 if options.fp8 else 0.02  # an FP8 product is itself off by 3% to 5%
+    tolerance = 0.05 if layout == "fp8" else 0.02  # an FP8 product is itself off by 3% to 5%
     assert abs(rounded["sft_loss"] / first["sft_loss"] - 1) < tolerance, "another likelihood in bfloat16"
-    if "share a pack" not in notes.getvalue():
+    if "share a pack" not in notes:
         return "packed", ""
-    return "unpacked", notes.getvalue().partition("share a pack: ")[2].splitlines()[0]
+    return "unpacked", notes.partition("share a pack: ")[2].splitlines()[0]
+
+
+class Workers(contextlib.ExitStack):
+    """Starts one worker in this process and two on Ray, each when first needed."""
+
+    @functools.cached_property
+    def one(self):
+        return self.enter_context(local_workers(ClusterConfig(launcher="local", gpus_per_node=0)))
+
+    @functools.cached_property
+    def two(self):
+        return self.enter_context(cpu_workers(2))
+
+    def restart(self):
+        """After a failure, a rank may still wait in a collective."""
+        self.close()
+        for name in ("one", "two"):
+            vars(self).pop(name, None)
 
 
 def main():
     parser = argparse.ArgumentParser()
-    for flag in ("--tp", "--cp", "--fp8"):
-        parser.add_argument(flag, action="store_true")
-    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("layouts", nargs="*", default=list(LAYOUTS), help=", ".join(LAYOUTS))
+    parser.add_argument("--only", nargs="+", default=MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     options = parser.parse_args()
     quiet_transformers()
     warnings.simplefilter("ignore")
-    counts = Counter()
-    alone = local_workers(ClusterConfig(launcher="local", gpus_per_node=0))
-    with cpu_workers(2 ** (options.tp + options.cp)) if options.tp or options.cp else alone as workers:
-        workers.run = getattr(workers, "run", lambda function: [function(workers.worker)])
-        for model_type in options.model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    counts = {layout: Counter() for layout in options.layouts}
+    with Workers() as workers:
+        for model_type, layout in itertools.product(options.only, options.layouts):
             try:
-                with tempfile.TemporaryDirectory() as folder:
-                    verdict, detail = check(workers, model_type, folder, options)
+                verdict, detail = check(workers.two if LAYOUTS[layout] else workers.one, model_type, layout)
             except Exception as error:
-                verdict, detail = "WRONG", summarize(error)
-            counts[verdict] += 1
-            print(f"{verdict:9} {model_type:26} {detail[:160]}", flush=True)
-    print(dict(counts))
-    return int(counts["WRONG"] > 0)
+                verdict, detail = "WRONG", f"{summarize(error)} ... {str(error).strip()[-200:]!r}"
+                workers.restart()
+            counts[layout][verdict] += 1
+            print(f"{verdict:9} {layout:4} {model_type:26} {detail[:300]}", flush=True)
+    for layout, verdicts in counts.items():
+        print(layout, dict(verdicts))
+    return int(any(verdicts["WRONG"] for verdicts in counts.values()))
 
 
 if __name__ == "__main__":
