@@ -58,7 +58,7 @@ def _convolution(
     if activation not in ("silu", "swish"):
         raise NotImplementedError(f"its convolution's activation is {activation}")
     mesh = pack.context_mesh
-    x = all_tokens(x.squeeze(0).T, mesh)
+    x = all_tokens(x.squeeze(0).T.to(weight.dtype), mesh)  # Falcon-H1's comes in fp32
     bias = None if bias is None else own_part(bias, mesh)
     y, kernel = recurrence.convolution(pack.tree, x, own_part(weight, mesh), bias)
     vars(layer)["convolution_kernel"] = kernel
