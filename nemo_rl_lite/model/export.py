@@ -1,6 +1,9 @@
 """Exports weights as the stock model has them: unsharded, under their stock names, and with adapters merged in."""
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from nemo_rl_lite.model.multimodal import ORIGINAL, Original, fit_adapter_to_original, original_tensors, save_settings
 from nemo_rl_lite.model.transforms.lora import Adapters, is_adapter, stock_name
+from nemo_rl_lite.model.weight_files import write_weight_files
+from nemo_rl_lite.utils.compat.transformers import as_in_checkpoint
 
 MAX_MERGE_ERROR = 0.1  # of the adapters' update; a merged model that bf16 would change by more is saved in fp32
 
@@ -76,27 +82,82 @@ def _merged_dtype(model: PreTrainedModel, adapters: Adapters, dtype: torch.dtype
     return dtype, note
 
 
+def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Returns the weights and the buffers to save. A tied weight has only its first name."""
+    state = _stock_tensors(model.state_dict(keep_vars=True))
+    first_names: dict[int, str] = {}
+    for name, tensor in state.items():
+        first_names.setdefault(id(tensor), name)
+    return {name: state[name] for name in first_names.values()}
+
+
+def _changed_weights(model: PreTrainedModel, adapters: Adapters | None, original: Original) -> dict[str, Tensor]:
+    """Returns the weights that may differ from the original's."""
+    tables = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+    return {
+        name: weight
+        for name, weight in _stock_tensors(dict(model.named_parameters())).items()
+        if weight.requires_grad
+        or (adapters and adapters.factors(name))
+        or (original.has_new_tokens and weight in tables)
+    }
+
+
+def _gathered_layers(
+    tensors: dict[str, Tensor], adapters: Adapters | None, dtype: torch.dtype, writes: bool
+) -> Iterator[dict[str, Tensor]]:
+    """Gathers a layer at a time, since the files may fuse its weights. Only the rank that `writes` gets them."""
+    layers = defaultdict(list)
+    for name in tensors:
+        layer = re.match(r".*?\.\d+\.", name)
+        layers[layer[0] if layer else name].append(name)
+    for names in layers.values():
+        gathered = {}
+        for name in names:
+            tensor = tensors[name]
+            whole = full_weight(name, tensor, adapters, dtype, dtype) if isinstance(tensor, DTensor) else tensor
+            if writes:
+                gathered[name] = whole.detach().cpu()
+        yield gathered
+
+
+def _write(model: PreTrainedModel, layers: Iterator[dict[str, Tensor]], dtype: torch.dtype, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    original = getattr(model, ORIGINAL, None)
+    if original:
+        save_settings(original, model, dtype, folder)
+        write_weight_files(folder, original_tensors(original, layers))
+        return
+    model.config.dtype = dtype
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    write_weight_files(folder, (item for layer in layers for item in as_in_checkpoint(model, layer).items()))
+
+
 def export_model(
     model: PreTrainedModel, adapters: Adapters | None, dtype: torch.dtype, folder: Path, writes: bool
 ) -> list[str]:
     """Saves the model in transformers' format, and returns what to tell the user.
 
-    Every rank must call this; the one that `writes` holds the model whole.
+    Every rank must call this; the one that `writes` holds one file of it at a time.
     """
     notes = []
     if adapters:
         dtype, note = _merged_dtype(model, adapters, dtype)
         notes.append(note)
-    gathered: dict[int, Tensor | None] = {}  # by identity, so that tied weights stay one tensor
-    state = _stock_tensors(model.state_dict(keep_vars=True))
-    for name, tensor in state.items():
-        if id(tensor) not in gathered:
-            whole = full_weight(name, tensor, adapters, dtype, dtype) if isinstance(tensor, DTensor) else tensor
-            gathered[id(tensor)] = whole.detach().cpu() if writes else None
-    if writes:
-        model.save_pretrained(folder, state_dict={name: gathered[id(tensor)] for name, tensor in state.items()})
-        model.config.dtype = dtype  # save_pretrained wrote that of the embeddings' fp32 shards
-        model.config.save_pretrained(folder)
-    if adapters:
-        adapters.save(folder / "adapter", writes)
+    original = getattr(model, ORIGINAL, None)
+    tensors = _changed_weights(model, adapters, original) if original else _distinct_tensors(model)
+    layers = _gathered_layers(tensors, adapters, dtype, writes)
+    try:
+        if writes:
+            _write(model, layers, dtype, folder)
+    finally:  # also if the disk is full, or the other ranks would wait for this one
+        for _ in layers:
+            pass
+        if adapters:
+            adapters.save(folder / "adapter", writes)
+    if adapters and original and writes:
+        fit_adapter_to_original(original, model, folder / "adapter")
     return notes

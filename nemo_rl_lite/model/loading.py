@@ -1,33 +1,50 @@
-"""Loads sharded models, with no rank but the first ever holding a whole one.
+"""Loads sharded models, with no rank ever holding a whole one.
 
-The first rank reads and probes the stock model. Every rank then shards an empty model, and fills it tensor by tensor.
+The first rank probes the stock model with lazy weights, and only it needs the files. Every rank then shards an empty
+model, and fills it with the weights that the first reads and broadcasts, one at a time.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.data.chat.tokenizer import new_tokens
 from nemo_rl_lite.model.layers import find_layers
+from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.logprob_model import LogprobModel
-from nemo_rl_lite.model.pretrained import load_model
+from nemo_rl_lite.model.multimodal import ORIGINAL, Original, describe_frozen, names_in_use
+from nemo_rl_lite.model.pretrained import (
+    load_generation_config,
+    load_model,
+    load_model_config,
+    open_model,
+    unreadable_weights,
+)
 from nemo_rl_lite.model.probe import Probe, build_logprob_model
-from nemo_rl_lite.model.towers import build_on_meta
+from nemo_rl_lite.model.towers import build_on_meta, is_multimodal
 from nemo_rl_lite.model.transforms.lora import add_adapters
 from nemo_rl_lite.model.transforms.tensor_plan import read_plan
 from nemo_rl_lite.model.vocabulary import add_token_rows
+from nemo_rl_lite.model.weight_files import WeightFiles
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.parallel.dims import ParallelDims
 from nemo_rl_lite.parallel.dtensor import local
 from nemo_rl_lite.parallel.fsdp import release
-from nemo_rl_lite.utils.compat.torch import shard_region
-from nemo_rl_lite.utils.compat.transformers import attention_implementation, attributes_set_by_loading
-from nemo_rl_lite.utils.errors import InputError, ReportedError
+from nemo_rl_lite.utils.compat.torch import parameter_table, shard_region
+from nemo_rl_lite.utils.compat.transformers import (
+    attention_implementation,
+    attributes_set_by_loading,
+    forget_other_conversions,
+    weight_paths,
+)
+from nemo_rl_lite.utils.errors import InputError, ReportedError, summarize
 
 
 @dataclass(frozen=True)
@@ -63,27 +80,74 @@ def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
+def _open(config: PolicyConfig, has_new_tokens: bool) -> tuple[PreTrainedModel, dict[str, Any], list[str]]:
+    """Opens the stock model with lazy weights, if it can. Also returns its `attributes` and what to tell the user."""
+    name = config.model_name
+    revision = config.revision
+    model_config = load_model_config(name, revision=revision)
+    try:
+        files = WeightFiles(weight_paths(name, revision, model_config))
+        if Path(name, ADAPTER_CONFIG_NAME).exists():
+            raise ValueError("the folder has an adapter")
+        model = open_model(model_config, files)
+        if model.can_generate():
+            model.generation_config = load_generation_config(name, revision, model.generation_config)
+    except ReportedError:
+        raise
+    except Exception as error:  # a model's own loading code may need its weights' memory
+        if is_multimodal(model_config):  # its export needs lazy weights
+            raise unreadable_weights(name, revision, error) from None
+        model = load_model(name, revision)
+        note = f"Weights: read whole on the first worker, since they cannot be streamed: {summarize(error)}"
+        return model, attributes_set_by_loading(model), [note]
+
+    how = "streamed from their files" if files.can_be_mapped else "read whole on the first worker, from old .bin files"
+    notes = [f"Weights: {how}"]
+    attributes = {}
+    if is_multimodal(model_config):
+        forget_other_conversions(model, names_in_use(model))
+        attributes[ORIGINAL] = Original.find(name, revision, files, has_new_tokens)
+        notes.append(describe_frozen(model, files))
+    return model, attributes | attributes_set_by_loading(model), notes
+
+
+def _read_into_memory(model: PreTrainedModel, with_tables: bool) -> None:
+    """Reads the buffers and the vectors, which kernels take by address, and perhaps the embeddings and the head."""
+    wanted = {weight for weight in model.parameters() if weight.dim() < 2}
+    if with_tables:
+        wanted.update(model.get_input_embeddings().parameters(), model.get_output_embeddings().parameters())
+    # Copies, since a view of a file would keep all of that file mapped.
+    in_memory = {weight: nn.Parameter(read(weight).clone(), weight.requires_grad) for weight in wanted}
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        assign(model, name, in_memory.get(weight, weight))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        assign(model, name, read(buffer).clone())
+
+
 def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]]:
-    stock = load_model(config.model_name, config.revision)
-    add_token_rows(stock, new_tokens(config))
+    spellings = new_tokens(config)
+    stock, attributes, reading_notes = _open(config, bool(spellings))
+    _read_into_memory(stock, with_tables=bool(spellings))
+    add_token_rows(stock, spellings)
     lm, notes, probe = build_logprob_model(stock, config.max_total_sequence_length)
     model = lm.model
     first_names = {weight: name for name, weight in model.named_parameters()}
     spec = ModelSpec(
         config=model.config,
         attention=attention_implementation(model),
-        attributes=attributes_set_by_loading(model),
+        attributes=attributes,
         buffers={name: buffer.detach().clone() for name, buffer in model.named_buffers(remove_duplicate=False)},
         first_names={name: first_names[weight] for name, weight in model.named_parameters(remove_duplicate=False)},
         transform=lm.transform,
         shares_prompts=lm.shares_prompts,
         skipping_obstacle=probe.skipping_obstacle(lm),
         probe=probe,
-        notes=notes,
+        notes=reading_notes + notes,
     )
     add_adapters(lm, config, seed, torch.device("cpu"))
     weights = {name: weight.detach() for name, weight in lm.named_parameters(remove_duplicate=False)}
-    lm.to("meta")  # reference cycles may keep it alive, and it must not keep the weights
+    for module in lm.modules():  # reference cycles may keep them alive, and they must not keep the weights
+        parameter_table(module).clear()
     return spec, weights
 
 
@@ -113,12 +177,16 @@ def allocate(lm: LogprobModel, device: torch.device, offloaded: bool) -> None:
 @torch.no_grad()
 def fill(lm: LogprobModel, weights: dict[str, Tensor], device: torch.device) -> None:
     """Broadcasts the first rank's `weights` into the shards, and empties the dict. Every rank must call this."""
-    for name, weight in lm.named_parameters():
-        whole = weights.pop(name) if dist.get_rank() == 0 else torch.empty(weight.shape)
-        whole = whole.to(device, weight.dtype).contiguous()
+    # The largest go first: on a CPU, the shards that are not yet filled take no memory.
+    for name, weight in sorted(lm.named_parameters(), key=lambda item: -item[1].numel()):
+        if dist.get_rank() == 0:
+            whole = read(weights.pop(name)).to(device, weight.dtype).contiguous()
+        else:
+            whole = torch.empty(weight.shape, dtype=weight.dtype, device=device)
         dist.broadcast(whole, 0)
         shard = local(weight)
         shard.copy_(whole[shard_region(weight)].reshape_as(shard))
+        del whole  # before the next is read
     weights.clear()
 
 

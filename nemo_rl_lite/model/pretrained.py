@@ -4,14 +4,17 @@ import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from nemo_rl_lite.model.towers import auto_class, is_language_model, remove_towers
+from nemo_rl_lite.model.lazy import lazy_tensors
+from nemo_rl_lite.model.towers import auto_class, build_on_meta, is_language_model, remove_towers
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
+from nemo_rl_lite.model.weight_files import WeightFiles
 from nemo_rl_lite.utils.compat.transformers import supports_sdpa
 from nemo_rl_lite.utils.errors import InputError, summarize
 
@@ -97,29 +100,56 @@ def position_limit(config: PreTrainedConfig, samples: bool) -> int | None:
     return None if has_rope and not samples else limit
 
 
-def load_model(name: str, revision: str | None = None) -> PreTrainedModel:
-    """Loads a model in fp32 on the CPU with eager attention, which is the form that the probe trusts."""
-    config = load_model_config(name, revision=revision)
-    try:
-        model, report = auto_class(config).from_pretrained(
-            name,
-            config=config,
-            revision=revision,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise InputError(
-            f"the weights of {describe_model(name, revision)} cannot be loaded: {summarize(error)}"
-        ) from None
-    missing = sorted(report["missing_keys"])
-    if missing:
-        raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+def _from_pretrained(loader: Any, name: str | None, **options: Any) -> tuple[PreTrainedModel, list[str]]:
+    """Loads a model in the form that the probe trusts. Also returns the names of the weights that it lacks."""
+    model, report = loader.from_pretrained(
+        name,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=False,
+        output_loading_info=True,
+        **options,
+    )
     remove_towers(model)
     keep_gpu_kernels_to_gpus(model)
+    return model, sorted(report["missing_keys"] & model.state_dict().keys())
+
+
+def _refuse_missing(name: str, missing: list[str]) -> None:
+    if missing:
+        raise InputError(f"the model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+
+
+def unreadable_weights(name: str, revision: str | None, error: Exception) -> InputError:
+    return InputError(f"the weights of {describe_model(name, revision)} cannot be loaded: {summarize(error)}")
+
+
+def load_model(name: str, revision: str | None = None) -> PreTrainedModel:
+    """Loads a model, without its towers, in fp32 on the CPU and with eager attention."""
+    config = load_model_config(name, revision=revision)
+    try:
+        model, missing = _from_pretrained(auto_class(config), name, config=config, revision=revision)
+    except Exception as error:
+        raise unreadable_weights(name, revision, error) from None
+    _refuse_missing(name, missing)
     return model
+
+
+def open_model(config: PreTrainedConfig, files: WeightFiles) -> PreTrainedModel:
+    """Returns the model that `load_model` would, with lazy weights and the default generation config."""
+    empty = build_on_meta(config)
+    model, missing = _from_pretrained(type(empty), None, config=empty.config, state_dict=lazy_tensors(files))
+    _refuse_missing(config.name_or_path, missing)
+    model.name_or_path = config.name_or_path  # an adapter names its base by it
+    model.config.name_or_path = config.name_or_path
+    return model
+
+
+def load_generation_config(name: str, revision: str | None, default: GenerationConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(name, revision=revision)
+    except OSError:
+        return default
 
 
 def fastest_stock_attention(model: PreTrainedModel) -> str:

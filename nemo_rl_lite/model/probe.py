@@ -5,6 +5,8 @@ A model that cannot share a pack runs one sequence at a time. One whose logprobs
 
 import itertools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -13,18 +15,42 @@ from transformers import PreTrainedModel
 
 from nemo_rl_lite.batch import Group, Pack, build_pack
 from nemo_rl_lite.config.validate import leaves
+from nemo_rl_lite.model.heads import LogprobHead, Unembedding
+from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import fastest_stock_attention
 from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.norms import patch_norms
-from nemo_rl_lite.ops.logprobs import LogitTransform
+from nemo_rl_lite.ops.logprobs import LogitTransform, TokenLogprobs
 from nemo_rl_lite.utils.compat.torch import mutation_count
 from nemo_rl_lite.utils.compat.transformers import attention_implementation
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding stays about a hundred times below it
 BF16_TOLERANCE = 0.1  # a wrong split is off by about the deviation itself
+
+
+class _ReadingHead(LogprobHead):
+    """Reads a lazy output layer first, since our kernels take it by address."""
+
+    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TokenLogprobs:
+        return super().__call__(hidden, targets, unembedding._replace(weight=read(unembedding.weight).detach()))
+
+
+_HEAD = _ReadingHead()
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Keeps a backward pass from computing the weights' gradients."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in trained:
+            weight.requires_grad_()
 
 
 class Probe:
@@ -54,7 +80,7 @@ class Probe:
         pack = build_pack(self.groups, lm.shares_prompts)
         self._check_isolation(lm, pack)
         with torch.no_grad():  # a model that keeps its last activations could not be copied with a graph behind them
-            errors = (lm(pack).logprobs - self.expected).abs()
+            errors = (lm(pack, _HEAD).logprobs - self.expected).abs()
         self._check_error(errors.max().item(), TOLERANCE)
 
     @torch.enable_grad()
@@ -63,11 +89,12 @@ class Probe:
         embedded: list[tuple[Tensor, Tensor]] = []
 
         def watch(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            output = output.detach().requires_grad_()
             embedded.append((inputs[0], output))
             return output.clone()
 
-        with lm.model.get_input_embeddings().register_forward_hook(watch):
-            logprobs = lm(pack).logprobs
+        with _frozen(lm), lm.model.get_input_embeddings().register_forward_hook(watch):
+            logprobs = lm(pack, _HEAD).logprobs
 
         group = self.groups[-1]
         continuation = group.continuations[-1]
@@ -91,7 +118,7 @@ class Probe:
             with skip_unread_tokens(lm, filler=torch.nan):  # it reaches the logprobs if anything reads it
                 if not lm.skipping_modules:
                     return "none of its modules is known to take each token on its own"
-                errors = (lm(build_pack(self.groups)).logprobs - self.expected).abs()
+                errors = (lm(build_pack(self.groups), _HEAD).logprobs - self.expected).abs()
             self._check_error(errors.max().item(), TOLERANCE)
         except Exception as error:  # a module may take or return anything
             return f"skipping the others fails: {summarize(error)}"

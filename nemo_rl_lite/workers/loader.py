@@ -15,6 +15,7 @@ from nemo_rl_lite.model.flops import FlopCounter
 from nemo_rl_lite.model.footprint import Footprint
 from nemo_rl_lite.model.heads import LOGPROBS
 from nemo_rl_lite.model.invariance import has_experts, known_obstacle, trace
+from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.loading import allocate, check_model_parallel, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.observed_dtypes import Observed, describe, observe_dtypes
@@ -122,7 +123,7 @@ class Loader:
         head = lm.model.get_output_embeddings().weight
         name = next(name for name, weight in lm.named_parameters() if weight is head)
         terminators = self._request.terminator_ids
-        return untrained_rows(weights[name], terminators) if terminators else []
+        return untrained_rows(read(weights[name]), terminators) if terminators else []
 
     def _build(self, trainable: bool, offloaded: bool) -> Build:
         """Builds a sharded model whose weights are yet to be set."""

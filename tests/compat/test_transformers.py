@@ -41,6 +41,23 @@ def test_as_in_checkpoint(tiny_model):
     torch.testing.assert_close(transformers_compat.as_in_checkpoint(model, model.state_dict()), saved, rtol=0, atol=0)
 
 
+def test_forget_other_conversions(tiny_model):
+    model = stock_model(tiny_model("qwen3 moe"))
+    saved = load_file(f"{tiny_model('qwen3 moe')}/model.safetensors")
+    transformers_compat.forget_other_conversions(model, saved)
+    assert transformers_compat.as_in_checkpoint(model, model.state_dict()).keys() == saved.keys()
+    transformers_compat.forget_other_conversions(model, [name for name in saved if ".experts." not in name])
+    assert transformers_compat.as_in_checkpoint(model, model.state_dict()).keys() == model.state_dict().keys()
+
+
+def test_weight_paths(tiny_model, tmp_path):
+    model = stock_model(tiny_model("llama"))
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    shards = sorted(map(str, tmp_path.glob("*.safetensors")))
+    assert len(shards) > 1
+    assert transformers_compat.weight_paths(str(tmp_path), None, model.config) == shards
+
+
 def test_unwrap_kernel_layer():
     def as_layer(func):  # as the `kernels` package does it, which is not a dependency
         class Layer(nn.Module):

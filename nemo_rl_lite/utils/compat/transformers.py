@@ -2,14 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.masking_utils import sliding_window_causal_mask_function
+from transformers.modeling_utils import _get_resolved_checkpoint_files
 
 _SET_BY_LOADING = ("generation_config", "_weight_conversions")
 _ROPE = "apply_rotary_pos_emb"
@@ -33,6 +34,33 @@ def attributes_set_by_loading(model: PreTrainedModel) -> dict[str, Any]:
 def as_in_checkpoint(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undoes the fusing and renaming of weights at load time. Only `save_pretrained` does so publicly."""
     return revert_weight_conversion(model, weights)
+
+
+def forget_other_conversions(model: PreTrainedModel, stored_names: Iterable[str]) -> None:
+    """Keeps `as_in_checkpoint` from undoing a fusion that none of these tensors of the files went through.
+
+    transformers counts a fusion as used if it matched any name, even of a tensor that it then ignored.
+    """
+    converters = [entry for entry in model._weight_conversions if isinstance(entry, WeightConverter)]
+    renamings = [entry for entry in model._weight_conversions if entry not in converters]
+    matched = {rename_source_key(name, renamings, converters)[1] for name in stored_names}
+    unused = [converter for converter in converters if matched.isdisjoint(converter.source_patterns)]
+    model._weight_conversions = [entry for entry in model._weight_conversions if entry not in unused]
+
+
+def weight_paths(name: str, revision: str | None, config: PreTrainedConfig) -> list[str]:
+    """Returns the files that `from_pretrained` would read, downloaded if need be. Only it chooses them publicly."""
+    paths, _ = _get_resolved_checkpoint_files(
+        name,
+        variant=None,
+        gguf_file=None,
+        use_safetensors=None,
+        user_agent=None,
+        is_remote_code=False,
+        transformers_explicit_filename=getattr(config, "transformers_weights", None),
+        download_kwargs={"revision": revision, "commit_hash": config._commit_hash},
+    )
+    return paths
 
 
 def _captured(function: object) -> dict[str, Any]:
