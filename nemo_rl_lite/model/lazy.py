@@ -7,7 +7,7 @@ with no memory, and a model of them runs forward and backward with about one wei
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +54,7 @@ class _Checkpoint:
 class LazyTensor(StoragelessTensor):
     checkpoint: _Checkpoint
     source: _Stored | _Rearranged
+    memory: Tensor | None = None
 
     @classmethod
     def of(cls, checkpoint: _Checkpoint, source: _Stored | _Rearranged, meta: Tensor) -> "LazyTensor":
@@ -75,8 +76,13 @@ class LazyTensor(StoragelessTensor):
         arguments, options = map_nested(cls, _read, (arguments, options))
         return operator(*arguments, **options)
 
-    def data_ptr(self) -> NoReturn:
-        raise TypeError("a kernel cannot read a weight that is still in its file")
+    def data_ptr(self) -> int:
+        """Reads the values for one of our CPU kernels. They stay in memory for as long as this object lives."""
+        if self.memory is None:
+            self.memory = _read(self)
+        if self.memory.stride() != self.stride():
+            self.memory = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype).copy_(self.memory)
+        return self.memory.data_ptr()
 
 
 def lazy_tensors(files: WeightFiles) -> dict[str, Tensor]:

@@ -112,7 +112,7 @@ def _open(config: PolicyConfig, has_new_tokens: bool) -> tuple[PreTrainedModel, 
 
 
 def _read_into_memory(model: PreTrainedModel, with_tables: bool) -> None:
-    """Reads the buffers and the vectors, which kernels take by address, and perhaps the embeddings and the head."""
+    """Reads the buffers and the vectors, which are small, and perhaps the embeddings and the head."""
     wanted = {weight for weight in model.parameters() if weight.dim() < 2}
     if with_tables:
         wanted.update(model.get_input_embeddings().parameters(), model.get_output_embeddings().parameters())

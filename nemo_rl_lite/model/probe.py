@@ -32,7 +32,7 @@ BF16_TOLERANCE = 0.1  # a wrong split is off by about the deviation itself
 
 
 class _ReadingHead(LogprobHead):
-    """Reads a lazy output layer first, since our kernels take it by address."""
+    """Reads a lazy output layer for one call. Our kernels take it by address, which would keep it in memory."""
 
     def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TokenLogprobs:
         return super().__call__(hidden, targets, unembedding._replace(weight=read(unembedding.weight).detach()))

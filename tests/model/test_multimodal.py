@@ -126,6 +126,7 @@ def test_an_adapter_loads_on_the_original(local_group, family, tmp_path):
     assert_gives_the_policys_logprobs(assert_exported_whole(folder, export, has_adapter), policy)
     for load in (stock_wrapper, stock_model) if family.startswith("qwen3.5") else (stock_wrapper,):
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")  # those for the other class
             warnings.filterwarnings("error", ".*missing adapter keys")
             adapted = PeftModel.from_pretrained(load(folder), export / "adapter")
         assert_gives_the_policys_logprobs(adapted, policy)

@@ -20,6 +20,7 @@ from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import build_logprob_model
 from nemo_rl_lite.model.transforms.lora import add_adapters
 from nemo_rl_lite.model.weight_files import WeightFiles
+from nemo_rl_lite.ops.linear import matmul
 from nemo_rl_lite.utils.errors import InputError
 from tests.support.layouts import cpu_workers
 from tests.support.oracle import stock_model
@@ -75,14 +76,15 @@ def test_every_form_of_checkpoint_gives_the_stock_weights(
 def test_a_model_that_cannot_be_streamed_is_read_whole_and_says_so(local_group, tiny_model, monkeypatch, capsys):
     tie_weights = LlamaForCausalLM.tie_weights
 
-    def by_address(self, **options):
-        self.model.embed_tokens.weight.data_ptr()
+    def with_numpy(self, **options):
+        if not self.model.embed_tokens.weight.is_meta:
+            self.model.embed_tokens.weight.detach().numpy()
         tie_weights(self, **options)
 
-    monkeypatch.setattr(LlamaForCausalLM, "tie_weights", by_address)
+    monkeypatch.setattr(LlamaForCausalLM, "tie_weights", with_numpy)
     load_policy(local_group, tiny_model("llama"), reference=None, trainable=False)
     assert_has_the_stock_weights(local_group, tiny_model("llama"))
-    assert "read whole on the first worker, since they cannot be streamed: a kernel" in capsys.readouterr().out
+    assert "read whole on the first worker, since they cannot be streamed: .numpy()" in capsys.readouterr().out
 
 
 def test_the_probe_and_the_adapters_are_those_of_a_model_in_memory(local_group, tiny_model):
@@ -130,6 +132,12 @@ def test_rearranged_tensors_stay_lazy_and_can_be_stored_again(stored):
         assert torch.equal(read(part), values.float())
     doubled = as_stored([(part, values * 2) for part, values in zip(parts, expected, strict=True)])
     torch.testing.assert_close(doubled, {name: tensor * 2 for name, tensor in tensors.items()}, rtol=0, atol=0)
+
+
+def test_our_matmul_reads_a_view_by_address(stored):
+    tensors, lazy = stored
+    x = torch.randn(3, 5)
+    assert torch.equal(matmul(x, lazy["a"][:, 2:7].T), matmul(x, tensors["a"].float()[:, 2:7].T))
 
 
 def test_a_write_through_a_view_is_kept(stored):
