@@ -199,7 +199,7 @@ def copy_weights(source: LogprobModel, target: LogprobModel) -> None:
 
 def check_model_parallel(spec: ModelSpec, lm: LogprobModel, dims: ParallelDims) -> list[str]:
     """Checks a split model against the probe, and returns what to tell the user. Every rank must call this."""
-    if dims.model_parallel.size() == 1:
+    if not dims.splits_the_model:
         return []
     if dims.cp.size() > 1 and not lm.shares_prompts:
         raise InputError(f"policy.dtensor_cfg.context_parallel_size must be 1 for this model. {spec.notes[-1]}")

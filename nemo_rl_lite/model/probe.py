@@ -20,6 +20,7 @@ from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import fastest_stock_attention
 from nemo_rl_lite.model.transforms import attention
+from nemo_rl_lite.model.transforms.experts import patch_experts
 from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.ops.logprobs import LogitTransform, TokenLogprobs
@@ -78,7 +79,8 @@ class Probe:
     def check(self, lm: LogprobModel) -> None:
         """Raises ValueError unless the model keeps sequences apart and gives the stock logprobs."""
         pack = build_pack(self.groups, lm.shares_prompts)
-        self._check_isolation(lm, pack)
+        with _frozen(lm):
+            self._check_isolation(lm, pack)
         with torch.no_grad():  # a model that keeps its last activations could not be copied with a graph behind them
             errors = (lm(pack, _HEAD).logprobs - self.expected).abs()
         self._check_error(errors.max().item(), TOLERANCE)
@@ -93,7 +95,7 @@ class Probe:
             embedded.append((inputs[0], output))
             return output.clone()
 
-        with _frozen(lm), lm.model.get_input_embeddings().register_forward_hook(watch):
+        with lm.model.get_input_embeddings().register_forward_hook(watch):
             logprobs = lm(pack, _HEAD).logprobs
 
         group = self.groups[-1]
@@ -132,7 +134,7 @@ class Probe:
 
     @torch.no_grad()
     def check_split(self, lm: LogprobModel, device: torch.device) -> None:
-        """Checks a model under tensor or context parallelism. Every rank must call this."""
+        """Checks a model under tensor, context or expert parallelism. Every rank must call this."""
         try:
             # A pack for each group, so that a sequence is longer than one rank's share of the tokens.
             packs = [build_pack([group], lm.shares_prompts).to(device) for group in self.groups]
@@ -144,7 +146,8 @@ class Probe:
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(
                 f"{type(lm.model).__name__} cannot run as {lm.dims}: {summarize(error)}. "
-                "Set policy.dtensor_cfg.tensor_parallel_size and context_parallel_size to 1"
+                "Set policy.dtensor_cfg's tensor_parallel_size, context_parallel_size and expert_parallel_size to 1, "
+                "and sequence_parallel to false"
             ) from error
 
 
@@ -233,6 +236,7 @@ def build_logprob_model(model: PreTrainedModel, max_length: int) -> tuple[Logpro
         if _weight_mutations(model) != mutations:
             raise ValueError("its forward pass changes its weights")
         norms = patch_norms(model)
+        patch_experts(model)
         lm, layout = _choose_layout(model, transform, probe, max_length)
     except Exception as error:
         raise InputError(f"{type(model).__name__} is not supported: {summarize(error)}") from error
