@@ -26,12 +26,13 @@ def _costs(lm: LogprobModel, backward: bool) -> _Costs:
     settings = lm.model.config.get_text_config().to_dict()
     sizes = {name: value for name, value in settings.items() if isinstance(value, int)}  # some differ by layer
     active_experts = sizes.get("num_experts_per_tok")
+    of_experts = {weight for name, weight in lm.named_parameters() if weight.dim() == 3 and "conv" not in name}
 
     def per_token(modules: list[nn.Module]) -> float:
         matrices = [weight for module in modules for weight in module.parameters() if weight.dim() > 1]
         total = 0.0
         for weight in matrices:
-            share = active_experts / len(weight) if weight.dim() == 3 and active_experts else 1
+            share = active_experts / len(weight) if weight in of_experts and active_experts else 1
             total += 2 * weight.numel() * share * _matmuls(weight, backward)
         return total
 
@@ -40,6 +41,10 @@ def _costs(lm: LogprobModel, backward: bool) -> _Costs:
     width = sizes.get("num_attention_heads", 0) * sizes.get("head_dim", 0) or head.shape[1]
     per_key = 4 * width * (3 if backward else 1)
     return _Costs(per_token(find_layers(lm)), per_target, per_key, per_token(lm.skipping_modules))
+
+
+def _is_recurrent(layer: nn.Module) -> bool:
+    return any(name.endswith(".A_log") for name, _ in layer.named_parameters())
 
 
 def _query_key_pairs(contexts: Contexts) -> float:
@@ -51,7 +56,7 @@ class FlopCounter:
     def __init__(self, lm: LogprobModel) -> None:
         self._costs = {backward: _costs(lm, backward) for backward in (False, True)}
         self._ranks = lm.dims.model_parallel.size() if lm.dims else 1
-        self._layers = len(find_layers(lm))
+        self._layers = sum(not _is_recurrent(layer) for layer in find_layers(lm))
         self._tokens_to_read = lm.tokens_to_read
 
     def count(self, pack: Pack, backward: bool) -> float:

@@ -100,6 +100,17 @@ class Footprint:
     def _tp_size(self) -> int:
         return self.config.dtensor_cfg.tensor_parallel_size
 
+    @functools.cached_property
+    def _computed_weights(self) -> list[float]:
+        """How many of each layer's weights this worker computes with."""
+        ep_size = self.config.dtensor_cfg.expert_parallel_size
+        pairs = zip(self.model.layer_weights, self.model.layer_experts, strict=True)
+        return [(weights - experts) / self._tp_size + experts / ep_size for weights, experts in pairs]
+
+    @property
+    def _head_share(self) -> float:
+        return 1 / self._tp_size if self.model.split_root_weights else 1
+
     @property
     def _uses_fsdp(self) -> bool:
         return needs_fsdp(self.config, self.workers, offloaded=self.config.dtensor_cfg.cpu_offload)
@@ -108,9 +119,11 @@ class Footprint:
         """Returns what the forward pass saves for backward."""
         model = self.model
         checkpointed_inputs = recomputed * model.hidden * self._compute_bytes
+        if self.config.dtensor_cfg.sequence_parallel:
+            checkpointed_inputs //= self._tp_size
         saved = local_tokens * (sum(model.token_bytes[recomputed:]) + checkpointed_inputs)
         # A layer that is not recomputed also saves the casts that it made of its weights.
-        weights = sum(model.layer_weights[recomputed:]) / self._tp_size
+        weights = sum(self._computed_weights[recomputed:])
         if self.config.fp8_cfg.enabled:
             return saved if keeps_fp8 else saved + weights
         if self.config.precision == "bfloat16-mixed" and not self._uses_fsdp:
@@ -118,23 +131,25 @@ class Footprint:
         return saved
 
     def _gathered_root(self) -> float:
-        return _FP32_BYTES * self.model.root_weights if self._uses_fsdp else 0
+        left_to_others = self.model.split_root_weights * (1 - self._head_share)
+        return _FP32_BYTES * (self.model.root_weights - left_to_others) if self._uses_fsdp else 0
 
     def _head_gradient(self) -> float:
-        return _FP32_BYTES * min(self.model.head_weights, self.model.trained_in_root)
+        return _FP32_BYTES * min(self.model.head_weights, self.model.trained_in_root) * self._head_share
 
     def _in_head(self, local_tokens: float) -> float:
         """Returns the temporary memory while the head runs."""
         model = self.model
-        scored_tokens = local_tokens / self._tp_size
-        logits = min(scored_tokens * model.vocabulary, GPU_CHUNK_ELEMENTS) * (_FP32_BYTES + self._compute_bytes)
-        cast_head = self._compute_bytes * model.head_weights if self._compute_bytes < _FP32_BYTES else 0
+        own_logits = local_tokens * model.vocabulary / self._tp_size  # a share of the vocabulary, or of the tokens
+        logits = min(own_logits, GPU_CHUNK_ELEMENTS) * (_FP32_BYTES + self._compute_bytes)
+        head_weights = model.head_weights * self._head_share
+        cast_head = self._compute_bytes * head_weights if self._compute_bytes < _FP32_BYTES else 0
         hidden_states = 3 * self._compute_bytes * local_tokens * model.hidden
         return self._gathered_root() + self._head_gradient() + cast_head + logits + hidden_states
 
     def _in_layer(self, local_tokens: float, is_recomputed: bool) -> float:
         """Returns the temporary memory during the largest layer's backward."""
-        weights = max(self.model.layer_weights, default=0) / self._tp_size
+        weights = max(self._computed_weights, default=0)
         activations = local_tokens * max(self.model.token_bytes, default=0)
         working = activations * (_BACKWARD_SHARE + 1 if is_recomputed else _BACKWARD_SHARE)
         if not self._uses_fsdp:

@@ -7,20 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from nemo_rl_lite.batch import Segment
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.towers import build_on_meta
 from nemo_rl_lite.model.transforms import attention
+from nemo_rl_lite.model.transforms.experts import find_experts, patch_experts
 from nemo_rl_lite.model.transforms.fp8 import fp8_linears
 from nemo_rl_lite.model.transforms.fuse import fuse_blocks
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.model.transforms.lora import add_adapters
 from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.ops.logprobs import LogitTransform
+from nemo_rl_lite.parallel.vocabulary import vocabulary_obstacle
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 _TRACED_TOKENS = 512
@@ -33,7 +36,9 @@ class ModelSizes:
     """A model's sizes. Weights are counted in parameters. The root is all that lies outside the layers."""
 
     layer_weights: list[int]
+    layer_experts: list[int]  # of each layer's weights, those of its fused experts
     root_weights: int
+    split_root_weights: int  # those that tensor parallelism splits by vocabulary
     head_weights: int
     trained_in_layers: int
     trained_in_root: int
@@ -55,10 +60,8 @@ class ModelSizes:
 
 def meta_model(model_config: PreTrainedConfig) -> LogprobModel:
     """Builds the stock model on the meta device."""
-    model_config = copy.deepcopy(model_config)
     try:
-        with _META:
-            model = AutoModelForCausalLM.from_config(model_config, dtype=torch.float32, attn_implementation="eager")
+        model = build_on_meta(model_config)
     except Exception as error:  # each architecture refuses its config in its own way
         raise InputError(f"policy.model_name: no model can be built from its config: {summarize(error)}") from None
     return LogprobModel(model, LogitTransform(), shares_prompts=True)
@@ -81,7 +84,8 @@ def _traceable_model(config: PolicyConfig, model_config: PreTrainedConfig) -> Lo
     lm = meta_model(_tensor_parallel_shard(model_config, config.dtensor_cfg.tensor_parallel_size))
     keep_gpu_kernels_to_gpus(lm)
     patch_norms(lm)
-    lm.model.set_attn_implementation(attention.IMPLEMENTATION)
+    attention.set_attention(lm.model, attention.IMPLEMENTATION)
+    patch_experts(lm.model)
     add_adapters(lm, config, 0, _META)
     fuse_blocks(lm)
     for weight in lm.parameters():
@@ -156,9 +160,13 @@ def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> Model
         token_bytes = [_GUESSED_WIDTHS * hidden * DTYPES[config.precision].compute.itemsize] * len(layers)
         failure = summarize(error)
     in_fp8 = fp8_linears(lm) if config.fp8_cfg.enabled else []
+    tp_size = config.dtensor_cfg.tensor_parallel_size
+    is_split = tp_size > 1 and not vocabulary_obstacle(lm.model, tp_size)
     return ModelSizes(
         layer_weights=[_count(layer.parameters()) for layer in layers],
+        layer_experts=[_count(w for own in find_experts(layer).values() for w in own.parameters()) for layer in layers],
         root_weights=_count(in_root),
+        split_root_weights=_count({head.weight, lm.model.get_input_embeddings().weight}) if is_split else 0,
         head_weights=head.weight.numel(),
         trained_in_layers=_count(weight for weight in in_layers if weight.requires_grad),
         trained_in_root=_count(weight for weight in in_root if weight.requires_grad),

@@ -38,13 +38,19 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, counts: Tenso
     x: (rows, in_features). weight: (groups, out_features, in_features). bias: (groups, out_features).
     """
     x = x.to(weight.dtype)
+    if x.is_meta:  # it has no counts, and is run only to see what is saved for backward
+        return F.linear(x, weight[0])
     if grouped_obstacle(x.device, x.dtype, weight.shape) or not len(x):
         return _one_by_one(x, weight, bias, counts)
-    y = F.grouped_mm(x.contiguous(), weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    matrices = weight.mT
+    if matrices.requires_grad:  # on some cards the kernel leaves an empty group's gradient unwritten
+        matrices.register_hook(lambda gradient: gradient.where(counts[:, None, None] > 0, 0))
+    y = F.grouped_mm(x.contiguous(), matrices, offs=counts.cumsum(0, dtype=torch.int32))
     if bias is None:
         return y
     groups = torch.repeat_interleave(counts, output_size=len(x))
-    return y + F.embedding(groups, bias)  # unlike indexing, it adds up gradients in a fixed order
+    is_in_group = groups[:, None] == torch.arange(len(counts), device=x.device)
+    return torch.addmm(y, is_in_group.to(y.dtype), bias)  # unlike indexing, a matmul adds up gradients in fp32
 
 
 class _Reorder(torch.autograd.Function):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -35,6 +36,17 @@ def test_flatten_mesh(last_of_four_ranks):
     flat = torch_compat.flatten_mesh(last_of_four_ranks, "all")
     assert flat.mesh_dim_names == ("all",)
     assert flat.mesh.tolist() == [0, 1, 2, 3]
+
+
+def test_placement_on_and_set_reduction_hook(last_of_four_ranks):
+    linear, reduced = nn.Linear(4, 8), []
+    on_inner = torch_compat.placement_on(last_of_four_ranks["inner"])
+    world = torch_compat.flatten_mesh(last_of_four_ranks, "all")
+    fully_shard(linear, mesh=world, shard_placement_fn=lambda weight: on_inner(1) if weight.dim() == 2 else None)
+    assert (linear.weight.to_local().shape, linear.bias.to_local().shape) == ((8, 2), (2,))
+    torch_compat.set_reduction_hook(linear, lambda gradient: reduced.append(gradient.numel()))
+    linear(torch.ones(4)).sum().backward()
+    assert sorted(reduced) == [2, 16]
 
 
 def test_set_collective_timeout(only_rank):

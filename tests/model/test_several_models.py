@@ -48,7 +48,7 @@ def test_an_attached_models_logprobs_reach_the_loss_and_can_be_kept(local_group,
 
 
 def test_a_model_that_needs_other_packs_cannot_be_attached(local_group, tiny_model):
-    teacher = load_policy(local_group, tiny_model("bamba"), **FROZEN)
+    teacher = load_policy(local_group, tiny_model("bloom"), **FROZEN)
     student = load_policy(local_group, tiny_model("llama"), alone=False)
     with pytest.raises(InputError, match="share prompts"):
         student.attach("teacher_logprobs", teacher)

@@ -34,7 +34,7 @@ def size(tensor):
 def of_operator(name, arguments, options, tensors):
     """`tensors` are all that it reads, and then all that it writes."""
     moved = sum(map(size, tensors))
-    if name in ("mm", "bmm", "_scaled_mm", "addmm", "addmm_", "baddbmm"):
+    if name in ("mm", "bmm", "_scaled_mm", "_grouped_mm", "addmm", "addmm_", "baddbmm"):
         a, b = arguments[1:3] if "add" in name else arguments[:2]
         return of_kernel(moved, 2 * a.numel() * b.shape[-1], MATMUL_FLOPS[a.element_size()])
     if name in ("gather", "index_select", "index"):

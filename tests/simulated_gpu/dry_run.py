@@ -24,8 +24,9 @@ from nemo_rl_lite.model import loading
 from nemo_rl_lite.model.heads import LOGPROBS
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.model.sizes import meta_model
-from nemo_rl_lite.model.transforms import attention
+from nemo_rl_lite.model.transforms import attention, experts
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
+from nemo_rl_lite.parallel import expert
 from nemo_rl_lite.runner.planning import Planner
 from nemo_rl_lite.workers import loader
 from nemo_rl_lite.workers.refit import RefitRequest, RefitWorker
@@ -36,7 +37,8 @@ from tests.simulated_gpu.models import save_config
 
 GB = 1e9
 PACKS = 2
-READS_METRICS = "_as_floats"  # the one function that may wait in a batch, after its last pack
+READS_METRICS = ("_as_floats", "on_host")  # the functions that may wait in a batch, after its last pack
+SIZES_OF_AN_EXCHANGE = "for the sizes of an exchange"  # the one wait in a layer, under expert parallelism
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,23 @@ def _spec_without_weights(config, seed):
     spec = loading.ModelSpec(model.config, attention.IMPLEMENTATION, {}, buffers, names, lm.transform, **layout)
     loading.add_adapters(lm, config, seed, torch.device("meta"))
     return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in lm.named_parameters()}
+
+
+def _balanced_rows():
+    """Stands in for the counts of an exchange between experts' owners: every rank gets an equal share."""
+    exchange = expert.run_on_owners
+    rows = []
+
+    def noting_rows(own_experts, x, counts, mesh):
+        rows[:] = [len(own) for own in torch.empty(len(x), 0).tensor_split(mesh.size())]
+        return exchange(own_experts, x, counts, mesh)
+
+    def rows_by_rank(*_):
+        LEDGER.wait(SIZES_OF_AN_EXCHANGE)
+        return [list(rows), list(rows)]
+
+    experts.run_on_owners = noting_rows
+    return rows_by_rank
 
 
 def _full_pack(config, workload):
@@ -125,6 +144,7 @@ def _take_step(config, workload):
     loader.read_on_first_rank = _spec_without_weights
     loader.check_model_parallel = lambda *_: []
     loader.check_flash = lambda *_: None
+    expert.rows_by_rank = _balanced_rows()
     plan = Planner(config, runtime.MEMORY).plan({})
     pack, totals = _full_pack(config, workload)
     sampling = PLAIN
@@ -147,7 +167,8 @@ def _take_step(config, workload):
     rank.begin_measuring(None)
     inputs = {"reference_logprobs": "reference"} if config.reference else {}
     rank.run_batch([pack] * PACKS, "policy", BatchRequest(_loss(config), totals, True, sampling, inputs))
-    waits_in_packs = [wait for wait in LEDGER.waits if not wait.startswith(READS_METRICS)]
+    waits = [wait for wait in LEDGER.waits if not wait.endswith(SIZES_OF_AN_EXCHANGE)]
+    waits_in_packs = [wait for wait in waits if not wait.startswith(READS_METRICS)]
     rank.step("policy", 1e-6)
     step = sum(LEDGER.costs.values(), cost.Cost())
     result = asdict(step) | {

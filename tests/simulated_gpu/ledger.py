@@ -12,6 +12,9 @@ from tests.simulated_gpu.streams import Launch, Stream, host_waits_for
 # A launch belongs to the first of these that the innermost matching frame's file has in its name.
 _PARTS = {
     "ops/logprobs": "head",
+    "ops/softmax": "head",
+    "ops/grouped_linear": "experts",
+    "transforms/experts": "experts",
     "fp8": "fp8",
     "ops/rms_norm": "norm",
     "ops/attention": "attention",

@@ -144,7 +144,25 @@ def addmm_out(total, a, b, out_dtype, *, out):
     return out.copy_(total + mm(a, b, out_dtype))
 
 
+def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
+    """As on some real cards, the weight gradient of a group with no rows is left unwritten."""
+    _require(a.dtype == b.dtype == torch.bfloat16, "Expected mat_a and mat_b to be BFloat16")
+    _require(offs.dtype == torch.int32, "Offsets have to be int32")
+    for matrix in (a, b):
+        _require(1 in matrix.stride()[-2:], "Invalid strides/sizes")
+        _require(max(matrix.stride()[-2:]) % 8 == 0, "strides should be multiple of 16 bytes")
+    shape = (len(a), b.shape[2]) if b.dim() == 3 else (len(offs), len(a), b.shape[1])
+    result = a.new_full(shape, math.nan)
+    for group, (start, stop) in enumerate(itertools.pairwise([0] if IS_DRY else [0, *offs.tolist()])):
+        if b.dim() == 3:
+            result[start:stop] = mm(a[start:stop], b[group])
+        elif stop > start:
+            result[group] = mm(a[:, start:stop], b[start:stop])
+    return result
+
+
 STAND_INS = {
+    aten._grouped_mm.default: grouped_mm,
     aten._flash_attention_forward.default: flash_forward,
     aten._flash_attention_backward.default: flash_backward,
     aten._scaled_mm.default: scaled_mm,

@@ -4,10 +4,11 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-from torch.distributed.fsdp import FSDPModule
 
+from nemo_rl_lite.model import observed_dtypes
 from nemo_rl_lite.utils.shipped import CONFIGS
 from tests.simulated_gpu.dry_run import GB, Workload, dry_run, summary
+from tests.support.marks import slow
 
 SIZES = sorted(path.stem for path in CONFIGS.glob("size/*.yaml"))
 LEAST_MFU = {"1b-1gpu": 0.42, "8b-1node": 0.5}  # in DPO
@@ -33,15 +34,20 @@ def forked(*arguments):
         return process.submit(dry_run, *arguments).result()
 
 
-@pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+@pytest.mark.parametrize(
+    ("algorithm", "size"),
+    [
+        *(("grpo", size) for size in SIZES),
+        *(("sft", size) if size in LEAST_MFU else slow("sft", size) for size in SIZES),  # DPO's step includes SFT's
+    ],
+)
 def test_a_recipe_fits(algorithm, size):
     result = checked(algorithm, f"size={size}")
     assert result["mfu"] > 0.2  # float32 would give 0.04
     assert result["peaks"].get("diagnosis", 0) < result["peaks"]["step"]
 
 
-@pytest.mark.parametrize("size", [size for size in SIZES if size not in ("8b-1node", "8b-fp8")])
+@pytest.mark.parametrize("size", ["1b-1gpu", "8b-lora", slow("9b-hybrid"), "30b-a3b-2nodes", "32b-4nodes"])
 def test_a_dpo_recipe_fits(size):
     assert checked("dpo", f"size={size}")["mfu"] >= LEAST_MFU.get(size, 0.2)
 
@@ -75,8 +81,8 @@ def test_the_plan_holds_for_a_model_that_no_recipe_names(job):
 
 
 def test_an_all_reduce_hook_that_stays_is_a_hazard(monkeypatch):
-    def set_but_never_remove(module, hook, set_hook=FSDPModule.set_all_reduce_hook):
+    def set_but_never_remove(module, hook, set_hook=observed_dtypes.set_reduction_hook):
         set_hook(module, hook or (lambda _: None))
 
-    monkeypatch.setattr(FSDPModule, "set_all_reduce_hook", set_but_never_remove)
+    monkeypatch.setattr(observed_dtypes, "set_reduction_hook", set_but_never_remove)
     assert forked("sft", ("size=1b-1gpu", "cluster.gpus_per_node=2"), PAIRS)["hazards"]

@@ -85,6 +85,16 @@ def test_a_layout_is_exact_and_gives_the_stock_gradients(ranks, tiny_model, mesh
     assert_gradients_close(ranks.call(Rank.gradients)[0], gradients)
 
 
+def test_experts_and_sequences_split_over_the_ranks(ranks, tiny_model):
+    folder, pairs = tiny_model("qwen3 moe"), random_pairs(4)
+    mesh = {"expert_parallel_size": 2, "tensor_parallel_size": 2, "sequence_parallel": True}
+    assert_exact_first_step(load_policy(ranks, folder, "bfloat16-mixed", checkpointing=True, mesh=mesh))
+    policy = load_policy(ranks, folder, mesh={"expert_parallel_size": 2})
+    ranks.call(Rank.drift)
+    policy.forward_backward(pairs, DPO_LOSS)
+    assert_gradients_close(ranks.call(Rank.gradients)[0], stock_loss_and_gradients(folder, pairs)[1])
+
+
 def test_sharded_fp8_is_exact(ranks, tiny_model):
     settings = {"checkpointing": True, "fp8_cfg": {"enabled": True}}
     assert_exact_first_step(load_policy(ranks, tiny_model("llama"), "bfloat16-mixed", 64, **settings))
