@@ -78,14 +78,15 @@ def _refuse_list(schema: type[RunConfig], key: str, value: object) -> None:
 
 def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -> list[list[str]]:
     """Returns each run's overrides. Keys are forced in, so that the schema judges them: it knows the nearest key."""
+    parser = OverridesParser.create()
     parsed = []
     for text in overrides:
         with _blaming(repr(text), """; write KEY=VALUE, and quote a value with special characters: 'KEY="a, b"'"""):
-            override = OverridesParser.create().parse_override(text)
+            override = parser.parse_override(text)
         key, _, typed = text.partition("=")
         is_number = not override.is_sweep_override() and isinstance(override.value(), int | float)
         if is_number and needs_quotes(annotation_of(schema, override.key_or_group), typed):
-            override = OverridesParser.create().parse_override(f"{key}='{typed}'")
+            override = parser.parse_override(f"{key}='{typed}'")
         _refuse_list(schema, override.key_or_group, override.value())
         if override.is_hydra_override():
             raise InputError(f"{text}: Hydra's own keys are not used; output_dir sets where a run writes")
@@ -93,9 +94,11 @@ def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -
             raise InputError(f"{text}: several values need --multirun; a list is [a,b], and text with commas is quoted")
         parsed.append(override)
 
+    unforced = ("~", *(f"{group}=" for group in _groups(schema)))
+
     def forced(text: str) -> str:
         text = text.lstrip("+")
-        return text if text.startswith(("~", *(f"{group}=" for group in _groups(schema)))) else f"++{text}"
+        return text if text.startswith(unforced) else f"++{text}"
 
     return [[forced(text) for text in run] for run in expand_sweeps(parsed)]
 

@@ -13,6 +13,7 @@ from nemo_rl_lite.parallel.dims import check_sizes
 from nemo_rl_lite.utils.errors import InputError
 from tests.model.sweep_architectures import save_small_model
 from tests.support.layouts import assert_stock_loss_and_gradients, mesh, whole_gradients
+from tests.support.marks import slow
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
 from tests.support.tiny import VOCABULARY, random_pairs
@@ -24,7 +25,8 @@ BOTH = pytest.mark.parametrize("sizes", [TP, CP], ids=["tp", "cp"])
 
 @BOTH
 @pytest.mark.parametrize(
-    "family", ["llama", "biased llama", "qwen3", "mistral", "gemma2", "mixtral", "olmo2", "phi", "granite"]
+    "family",
+    ["llama", "biased llama", "gemma2", "olmo2", "phi", *map(slow, ["qwen3", "mistral", "mixtral", "granite"])],
 )
 def test_families_give_the_stock_gradients(workers, tiny_model, family, sizes):
     dtype = torch.float64 if family == "llama" else torch.float32
@@ -226,8 +228,8 @@ def test_only_the_first_rank_reads_the_weights(workers, tiny_model):
     def count_reads(worker):
         from nemo_rl_lite.model import loading
 
-        worker.reads, read = [], loading.load_model
-        loading.load_model = lambda name, revision: worker.reads.append(name) or read(name, revision)
+        worker.reads, find = [], loading.weight_paths
+        loading.weight_paths = lambda name, *others: worker.reads.append(name) or find(name, *others)
 
     workers.apply(count_reads)
     load_policy(workers, tiny_model("llama"))

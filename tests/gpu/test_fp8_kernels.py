@@ -1,5 +1,6 @@
 """The FP8 operators on a real device: their bits, their CUDA graphs and their speed."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -22,6 +23,7 @@ from tests.support.fp8_ops import (
     run_linear,
     run_norm,
 )
+from tests.support.marks import slow_if_simulated
 from tests.support.norms import SHAPES, STYLES, norm_inputs
 from tests.support.timing import is_real_gpu, microseconds
 
@@ -42,9 +44,16 @@ def assert_near(got, want, tolerance):
         assert (a - b).norm() <= tolerance * b.norm()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("shape", [*SHAPES, (1025, 4096)], ids=str)
+def is_quick(shape, norm, dtype):
+    return shape in SHAPES or (norm, dtype) == ("llama", torch.bfloat16)
+
+
+CASES = itertools.product([*SHAPES, (1025, 4096)], NORMS, DTYPES)
+
+
+@pytest.mark.parametrize(
+    ("shape", "norm", "dtype"), [case if is_quick(*case) else slow_if_simulated(*case) for case in CASES], ids=str
+)
 def test_the_norms_give_the_cpu_paths_bits(device, shape, norm, dtype):
     x, weight, dy = norm_inputs(shape, dtype)
     weight[2::3] *= 2.0**-16  # so that some results underflow

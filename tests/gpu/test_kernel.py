@@ -1,10 +1,13 @@
 """The kernels on a real device."""
 
+import itertools
+
 import pytest
 import torch
 
 from nemo_rl_lite.ops.logprobs import LogitTransform, token_logprobs
 from nemo_rl_lite.ops.rms_norm import DTYPES, rms_norm
+from tests.support.marks import slow_if_simulated
 from tests.support.norms import EPS, SHAPES, STYLES, assert_near_fp64, assert_same_bits, norm_inputs
 
 
@@ -14,9 +17,16 @@ def forward_and_backward(device, inputs, style):
     return [tensor.detach().cpu() for tensor in (y, *torch.autograd.grad(y, (x, weight), dy))]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("shape", [*SHAPES, (2049, 4096)], ids=str)
+def is_quick(shape, style, dtype):
+    return shape in SHAPES or (style, dtype) == ("llama", torch.bfloat16)
+
+
+CASES = itertools.product([*SHAPES, (2049, 4096)], STYLES, DTYPES)
+
+
+@pytest.mark.parametrize(
+    ("shape", "style", "dtype"), [case if is_quick(*case) else slow_if_simulated(*case) for case in CASES], ids=str
+)
 def test_rms_norm_gives_the_cpu_paths_bits(device, shape, style, dtype):
     inputs = norm_inputs(shape, dtype)
     results = forward_and_backward(device, inputs, STYLES[style])

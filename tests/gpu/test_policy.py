@@ -7,6 +7,7 @@ from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.generation.transport import Bucket, Link, Transport
 from nemo_rl_lite.ops.checksum import checksum
 from tests.support import user_functions
+from tests.support.marks import slow_if_simulated
 from tests.support.oracle import assert_gradients_close, drift, stock_loss_and_gradients
 from tests.support.resuming import assert_same_run
 from tests.support.runs import (
@@ -21,8 +22,15 @@ from tests.support.runs import (
 from tests.support.tiny import random_pairs
 
 
-@pytest.mark.parametrize(("checkpointing", "compiled"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("precision", "checkpointing", "compiled"),
+    [
+        *((precision, checkpointing, False) for precision in PRECISIONS for checkpointing in (False, True)),
+        ("bfloat16-mixed", True, True),
+        slow_if_simulated("float32", True, True),
+        slow_if_simulated("bfloat16", True, True),
+    ],
+)
 def test_reference_equals_policy(group, tiny_model, precision, checkpointing, compiled):
     assert_exact_first_step(
         load_policy(group, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests import simulated_gpu
+
 
 def long(*values, id=None):
     return pytest.param(*values, marks=pytest.mark.long, id=id)
@@ -9,3 +11,7 @@ def long(*values, id=None):
 
 def slow(*values, id=None):
     return pytest.param(*values, marks=pytest.mark.slow, id=id)
+
+
+def slow_if_simulated(*values):
+    return slow(*values) if simulated_gpu.MODE else values

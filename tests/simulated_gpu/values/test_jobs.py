@@ -9,6 +9,7 @@ import torch
 from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
 from nemo_rl_lite.workers.refit import RefitWorker
+from tests.support.marks import slow
 from tests.support.resuming import assert_same_run, results, run, stopped_after
 from tests.support.runs import DPO_LOSS, load_policy
 from tests.support.tiny import random_pairs
@@ -26,7 +27,7 @@ def curve(folder, name):
     [
         ("sft", "float32", 1e-5),
         ("sft", "bfloat16", 5e-3),
-        ("dpo", "float32", 1e-5),
+        slow("dpo", "float32", 1e-5),
         ("dpo", "bfloat16-mixed", 2e-2),
         ("grpo", "float32", 1e-4),
     ],
