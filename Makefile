@@ -27,7 +27,7 @@ QUICK := $(addprefix tests/,test_architecture.py test_batch.py test_files.py tes
 	model/test_heads.py model/test_several_models.py ops/test_fp8.py ops/test_logprobs.py)
 
 test-quick: $(READY)
-	$(PYTEST) $(QUICK) --ignore tests/data/test_template_sweep.py $(ARGS)
+	$(PYTEST) $(QUICK) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

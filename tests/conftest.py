@@ -42,6 +42,7 @@ def shorten_imports():
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.setdefault("RAY_worker_niceness", "0")  # or on a busy machine they would starve, and miss their deadlines
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin while they wait would starve the other process
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OMP_NUM_THREADS", "1")

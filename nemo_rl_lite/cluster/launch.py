@@ -23,10 +23,12 @@ class Cluster(NamedTuple):
     start_pool: StartPool | None = None  # None without Ray
 
 
-def choose_engines(config: ClusterConfig, generation: GenerationConfig, overlapped: bool = False) -> EngineSpec:
-    """Chooses the generation backend, and says why."""
+def choose_engines(
+    config: ClusterConfig, generation: GenerationConfig, overlapped: bool = False, model_obstacle: str | None = None
+) -> EngineSpec:
+    """Chooses the generation backend, and says why. `model_obstacle` is why vLLM cannot run this model."""
     is_local = config.launcher == "local"
-    obstacle = None
+    obstacle = model_obstacle
     if is_local:
         obstacle = "vLLM needs a process of its own, which cluster.launcher=local does not give"
     elif importlib.util.find_spec("vllm") is None:

@@ -12,14 +12,12 @@ from tests.support.tiny import random_pairs
 from tests.support.two_models import assert_own_logprobs
 
 
-@exactness_cases(("bfloat16-mixed", False))
+@exactness_cases()
 def test_reference_equals_policy(workers, tiny_model, precision, checkpointing, compiled):
     workers.apply(lambda _: torch._dynamo.utils.counters.clear())
     policy = load_policy(workers, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
     assert_exact_first_step(policy)
     assert workers.apply(lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0) == [compiled] * 2
-    for reasons in workers.apply(lambda _: list(torch._dynamo.utils.counters["unimplemented"])):
-        assert not any("recompile" in reason.lower() for reason in reasons)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def write_jsonl(path, rows):
 
 
 def exactness_cases(*compiled_in_ci):
-    """Every (precision, checkpointing, compiled). Compiling takes about a minute, so most such cases are slow ones."""
+    """Every (precision, checkpointing, compiled). Compiling takes minutes, so most such cases are slow ones."""
     cases = []
     for precision, checkpointing, compiled in itertools.product(PRECISIONS, (False, True), (False, True)):
         speed = pytest.mark.long if (precision, checkpointing) in compiled_in_ci else pytest.mark.slow
