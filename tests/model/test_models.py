@@ -101,6 +101,17 @@ def test_each_family_keeps_its_norms_meaning(tiny_model, family, count, unit_off
     assert (model.model.norm(x) == stock).float().mean() > 0.999
 
 
+def test_gated_deltanets_norm_keeps_its_meaning_and_saves_no_fp32_copy(tiny_model):
+    model = stock_model(tiny_model("qwen3.5"), torch.bfloat16)
+    norm, saved = model.model.layers[0].linear_attn.norm, []
+    x, gate = (3 * torch.randn(2, 200, 8)).bfloat16().requires_grad_()
+    stock = norm(x, gate)
+    assert patch_norms(model) == "8 deterministic RMSNorm"
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        torch.testing.assert_close(norm(x, gate), stock)
+    assert {tensor.dtype for tensor in saved if tensor.shape == x.shape} == {torch.bfloat16}
+
+
 def test_other_norms_are_left_and_named(tiny_model):
     assert "5 LayerNorm left stock" in patch_norms(load_model(tiny_model("gpt2")))
     assert "1 BambaRMSNormGated left stock" in patch_norms(load_model(tiny_model("bamba")))
