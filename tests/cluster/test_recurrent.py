@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from tests.support.layouts import mesh, whole_gradients
+from tests.support.marks import slow
 from tests.support.oracle import assert_gradients_close, stock_loss_and_gradients
 from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
 from tests.support.tiny import nested_pairs
 
 TP, CP = mesh(tp=2), mesh(cp=2)
-slow = pytest.mark.slow
 
 
 def assert_stock_gradients(workers, folder, **settings):
@@ -29,9 +29,9 @@ def assert_stock_gradients(workers, folder, **settings):
         ("qwen3.5", TP, False),
         ("bamba", CP, False),  # one group of B and C for both ranks
         ("gpt_oss", CP, False),
-        pytest.param("nemotron h", CP, True, marks=slow),
-        pytest.param("qwen3 next", TP, True, marks=slow),
-        pytest.param("qwen3.5 moe", CP, False, marks=slow),
+        slow("nemotron h", CP, True),
+        slow("qwen3 next", TP, True),
+        slow("qwen3.5 moe", CP, False),
     ],
     ids=str,
 )
@@ -49,7 +49,7 @@ def test_a_rank_takes_the_sinks_of_its_own_heads(workers, tiny_model, tmp_path, 
     assert "8 linears split" in capsys.readouterr().out
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "sizes"), [("qwen3.5", TP), ("qwen3.5", CP), ("nemotron h", CP), ("gpt_oss", CP)], ids=str
 )

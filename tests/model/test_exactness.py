@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_lite.model.transforms import linears, norms
 from nemo_rl_lite.utils.errors import RunError
+from tests.support.marks import slow
 from tests.support.runs import (
     DPO_LOSS,
-    PRECISIONS,
     assert_exact_first_step,
     exactness_cases,
     load_policy,
@@ -20,7 +20,7 @@ from tests.support.runs import (
 from tests.support.tiny import FAMILIES, random_pairs
 
 
-@exactness_cases(("float32", False))
+@exactness_cases()
 def test_one_worker(local_group, tiny_model, precision, checkpointing, compiled):
     counters.clear()
     policy = load_policy(local_group, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
@@ -30,7 +30,7 @@ def test_one_worker(local_group, tiny_model, precision, checkpointing, compiled)
     assert not any("recompile" in reason.lower() for reason in counters["unimplemented"])
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["bfloat16-mixed", slow("float32"), slow("bfloat16")])
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"llama", "bert"}))
 def test_other_families(local_group, tiny_model, family, precision):
     assert_exact_first_step(load_policy(local_group, tiny_model(family), precision, checkpointing=True))

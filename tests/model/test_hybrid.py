@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.resuming import overrides, results
 
+pytestmark = pytest.mark.long
+
 GPU_ONLY = """
 def __getattr__(name):
     if name.startswith("__"):
@@ -32,7 +34,8 @@ def run_with_kernels(tmp_path):
     def run(algorithm, model, prelude=""):
         program = f"{prelude}import sys, nemo_rl_lite.cli; sys.exit(nemo_rl_lite.cli.main())"
         settings = overrides(algorithm, model, tmp_path / "run", f"{algorithm}.max_num_steps=1", "precision=float32")
-        env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        paths = [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         command = [sys.executable, "-c", program, algorithm, *settings]
         return subprocess.run(command, env=env, capture_output=True, text=True)
 

@@ -2,16 +2,17 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from nemo_rl_lite.batch import build_pack
 from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import build_logprob_model
 from nemo_rl_lite.model.transforms import recurrent
 from nemo_rl_lite.ops.recurrence import scan
+from tests.support.marks import slow
 from tests.support.oracle import assert_gradients_close, drift, stock_logprobs, stock_loss_and_gradients, stock_model
 from tests.support.runs import (
     DPO_LOSS,
-    PRECISIONS,
     assert_exact_first_step,
     load_policy,
     local_config,
@@ -29,7 +30,6 @@ KERNELS = {
     "gpt_oss": "our CPU kernel, with sinks",
 }
 KINDS = ["qwen3.5", "nemotron h", "gpt_oss"]
-slow = pytest.mark.slow
 
 
 def assert_stock_gradients(workers, folder, **settings):
@@ -44,7 +44,7 @@ def assert_stock_gradients(workers, folder, **settings):
 
 @pytest.mark.parametrize(
     ("family", "checkpointing"),
-    [*((family, False) for family in KERNELS), ("qwen3.5", True), pytest.param("nemotron h", True, marks=slow)],
+    [*((family, False) for family in KERNELS), ("qwen3.5", True), slow("nemotron h", True)],
 )
 def test_loss_and_gradients_are_the_stock_models(local_group, tiny_model, capsys, family, checkpointing):
     assert_stock_gradients(local_group, tiny_model(family), checkpointing=checkpointing)
@@ -53,14 +53,19 @@ def test_loss_and_gradients_are_the_stock_models(local_group, tiny_model, capsys
     assert KERNELS[family] in said
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS)
 def test_compiled_layers_give_the_stock_gradients_and_are_exact(local_group, tiny_model, family):
+    torch.compiler.reset()
     assert_stock_gradients(local_group, tiny_model(family), checkpointing=True, compile=True)
+    torch.compiler.reset()
+    counters.clear()
     assert_exact_first_step(load_policy(local_group, tiny_model(family), "bfloat16-mixed", compile=True))
+    assert counters["stats"]["unique_graphs"] > 0
+    assert not any("recompile" in reason.lower() for reason in counters["unimplemented"])
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", pytest.param("nemotron h", marks=slow)])
+@pytest.mark.parametrize("family", ["qwen3.5", slow("nemotron h")])
 def test_that_check_sees_a_state_that_carries_no_gradient(local_group, tiny_model, monkeypatch, family):
     def detached(function, batch, count, *tensors, real=scan._from_parents):
         return real(function, batch, count, *tensors[:count], *(state.detach() for state in tensors[count:]))
@@ -70,10 +75,8 @@ def test_that_check_sees_a_state_that_carries_no_gradient(local_group, tiny_mode
         assert_stock_gradients(local_group, tiny_model(family))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(
-    "family", [family if family in KINDS else pytest.param(family, marks=slow) for family in KERNELS]
-)
+@pytest.mark.parametrize("precision", ["bfloat16-mixed", slow("float32"), slow("bfloat16")])
+@pytest.mark.parametrize("family", [family if family in KINDS else slow(family) for family in KERNELS])
 def test_the_reference_equals_the_policy(local_group, tiny_model, family, precision):
     policy = load_policy(local_group, tiny_model(family), precision, tokens=1000)
     assert policy.forward_backward(nested_pairs(), DPO_LOSS).metrics["ref_logprob_max_abs_diff"] == 0
@@ -85,8 +88,8 @@ def test_the_reference_equals_the_policy(local_group, tiny_model, family, precis
     ("family", "lora"),
     [
         ("qwen3.5", {}),
-        pytest.param("nemotron h", {"target_modules": ["in_proj", "q_proj"]}, marks=slow),
-        pytest.param("gpt_oss", {}, marks=slow),
+        slow("nemotron h", {"target_modules": ["in_proj", "q_proj"]}),
+        slow("gpt_oss", {}),
     ],
 )
 def test_adapters_train(local_group, tiny_model, family, lora):
@@ -100,7 +103,7 @@ def test_adapters_train(local_group, tiny_model, family, lora):
     assert all(moved)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS)
 def test_a_precomputed_reference_is_exact(tiny_model, tmp_path, family):
     settings = {"dpo": {"reference": "precomputed"}, "policy": {"precision": "bfloat16-mixed"}}

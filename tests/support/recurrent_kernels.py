@@ -68,7 +68,8 @@ def causal_conv1d_fn(
     x, weight, bias=None, seq_idx=None, initial_states=None, return_final_states=False, final_states_out=None,
     activation=None,
 ):  # fmt: skip
-    assert x.stride(1) == 1 and x.shape[1] % 8 == x.stride(2) % 8 == x.stride(0) % 8 == 0, "channel last layout"
+    assert x.stride(1) == 1  # the real one also takes channels first, after a copy
+    assert x.shape[1] % 8 == x.stride(2) % 8 == x.stride(0) % 8 == 0
     assert 2 <= weight.shape[1] <= 4
     assert bias is None or bias.dtype == weight.dtype
     assert activation == "silu"

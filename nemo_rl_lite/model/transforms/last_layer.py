@@ -31,9 +31,11 @@ def _select(lm: LogprobModel, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[An
     return x.index_select(_TOKENS, lm.read_tokens.indices), *others
 
 
-def _spread(lm: LogprobModel, filler: float, _: nn.Module, __: Any, y: Tensor) -> Tensor:
+def _spread(lm: LogprobModel, filler: float, _: nn.Module, __: Any, y: Any) -> Any:
     if lm.read_tokens is None:
         return y
+    if not isinstance(y, Tensor):
+        raise TypeError("one of its modules returns more than a tensor")
     shape = list(y.shape)
     shape[_TOKENS] = lm.read_tokens.pack_length
     return y.new_full(shape, filler).index_copy(_TOKENS, lm.read_tokens.indices, y)
