@@ -37,6 +37,7 @@ def _identity(job: Job) -> dict[str, Any]:
     """Returns the settings that must match to resume a checkpoint. Runs store these keys, so they are fixed."""
     config = job.config
     lora = config.policy.dtensor_cfg.lora_cfg
+    on_experts = ["and experts"] if lora.target_experts else []
     return {
         "algorithm": config.algorithm,
         "model": model_fingerprint(config.policy.model_name),
@@ -45,7 +46,7 @@ def _identity(job: Job) -> dict[str, Any]:
         "seed": config.schedule.seed,
         "data.shuffle": config.data.shuffle,
         "rows a step": config.examples_per_step,
-        "LoRA": [lora.dim, lora.alpha, lora.target_modules] if lora.enabled else None,
+        "LoRA": [lora.dim, lora.alpha, lora.target_modules, *on_experts] if lora.enabled else None,
     }
 
 

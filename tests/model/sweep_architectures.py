@@ -7,6 +7,7 @@ wrong. All layouts but `one` and `fp8` use two workers, and `fp8` turns FP8 on w
 import argparse
 import contextlib
 import functools
+import gc
 import io
 import itertools
 import sys
@@ -122,16 +123,37 @@ def check(workers, model_type, layout):
     return "unpacked", notes.partition("share a pack: ")[2].splitlines()[0]
 
 
+def probe_each_model_once(worker):
+    """The probe is the same in every layout and precision, and takes a third of the time."""
+    from nemo_rl_lite.model import loading
+
+    read, latest = loading._read, {}
+
+    def read_once(config, seed):
+        if latest.get("name") != config.model_name:
+            latest.update(result=read(config, seed), name=config.model_name)
+        spec, weights = latest["result"]
+        return spec, dict(weights)
+
+    loading._read = read_once
+    gc.freeze()
+
+
 class Workers(contextlib.ExitStack):
     """Starts one worker in this process and two on Ray, each when first needed."""
 
     @functools.cached_property
     def one(self):
-        return self.enter_context(local_workers(ClusterConfig(launcher="local", gpus_per_node=0)))
+        return self._started(local_workers(ClusterConfig(launcher="local", gpus_per_node=0)))
 
     @functools.cached_property
     def two(self):
-        return self.enter_context(cpu_workers(2))
+        return self._started(cpu_workers(2))
+
+    def _started(self, starting):
+        workers = self.enter_context(starting)
+        workers.apply(probe_each_model_once)
+        return workers
 
     def restart(self):
         """After a failure, a rank may still wait in a collective."""
