@@ -41,7 +41,7 @@ from nemo_rl_lite.utils.compat.torch import parameter_table, shard_region
 from nemo_rl_lite.utils.compat.transformers import (
     attention_implementation,
     attributes_set_by_loading,
-    forget_other_conversions,
+    match_conversions_to_files,
     weight_paths,
 )
 from nemo_rl_lite.utils.errors import InputError, ReportedError, summarize
@@ -105,7 +105,7 @@ def _open(config: PolicyConfig, has_new_tokens: bool) -> tuple[PreTrainedModel, 
     notes = [f"Weights: {how}"]
     attributes = {}
     if is_multimodal(model_config):
-        forget_other_conversions(model, names_in_use(model))
+        match_conversions_to_files(model, {used: files.meta[used] for used in names_in_use(model)})
         attributes[ORIGINAL] = Original.find(name, revision, files, has_new_tokens)
         notes.append(describe_frozen(model, files))
     return model, attributes | attributes_set_by_loading(model), notes

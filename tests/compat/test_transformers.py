@@ -41,12 +41,14 @@ def test_as_in_checkpoint(tiny_model):
     torch.testing.assert_close(transformers_compat.as_in_checkpoint(model, model.state_dict()), saved, rtol=0, atol=0)
 
 
-def test_forget_other_conversions(tiny_model):
+def test_match_conversions_to_files(tiny_model):
     model = stock_model(tiny_model("qwen3 moe"))
     saved = load_file(f"{tiny_model('qwen3 moe')}/model.safetensors")
-    transformers_compat.forget_other_conversions(model, saved)
+    transformers_compat.match_conversions_to_files(model, saved)
     assert transformers_compat.as_in_checkpoint(model, model.state_dict()).keys() == saved.keys()
-    transformers_compat.forget_other_conversions(model, [name for name in saved if ".experts." not in name])
+    transformers_compat.match_conversions_to_files(
+        model, {name: x for name, x in saved.items() if ".experts." not in name}
+    )
     assert transformers_compat.as_in_checkpoint(model, model.state_dict()).keys() == model.state_dict().keys()
 
 

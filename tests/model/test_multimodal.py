@@ -89,7 +89,7 @@ def assert_exported_whole(original, export, changes):
     return model
 
 
-@pytest.mark.parametrize("family", WRAPPERS)
+@pytest.mark.parametrize("family", cases("qwen3.5", "qwen3.5 moe", "qwen3-vl", "gemma3", "mistral3"))
 def test_a_wrapper_trains_as_the_stock_one_and_is_exported_whole(local_group, wrapper, family, tmp_path, capsys):
     policy = assert_stock_gradients(local_group, wrapper(family))
     policy.step(1e-2)
@@ -146,12 +146,14 @@ def test_a_tied_head_that_the_files_repeat_is_exported_trained(local_group, tmp_
     assert_gives_the_policys_logprobs(exported, policy)
 
 
-def test_a_refit_has_the_names_of_the_files(local_group, wrapper):
-    """Its experts are fused in the files, and those of the ignored `mtp` are not."""
-    load_policy(local_group, wrapper("qwen3.5 moe"))
+@pytest.mark.parametrize("family", cases("qwen3.5 moe", "qwen3-vl moe"))
+def test_a_refit_has_the_names_and_shapes_of_the_files(local_group, wrapper, family):
+    """Qwen3.5's files fuse its experts but not those of the ignored `mtp`, and Qwen3-VL's transpose them."""
+    load_policy(local_group, wrapper(family), reference=None, trainable=False)
     model = local_group.worker.models["policy"].lm.model
-    weights = {name: weight.full_tensor() for name, weight in model.state_dict().items()}
-    assert as_in_checkpoint(model, weights).keys() == {n for n in stored(wrapper("qwen3.5 moe")) if not is_frozen(n)}
+    weights = {name: weight.detach().full_tensor() for name, weight in model.named_parameters()}
+    expected = {name: tensor.float() for name, tensor in stored(wrapper(family)).items() if not is_frozen(name)}
+    torch.testing.assert_close(as_in_checkpoint(model, weights), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])

@@ -2,13 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import Transpose, WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.masking_utils import sliding_window_causal_mask_function
 from transformers.modeling_utils import _get_resolved_checkpoint_files
 
@@ -36,15 +36,23 @@ def as_in_checkpoint(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict
     return revert_weight_conversion(model, weights)
 
 
-def forget_other_conversions(model: PreTrainedModel, stored_names: Iterable[str]) -> None:
-    """Keeps `as_in_checkpoint` from undoing a fusion that none of these tensors of the files went through.
+def match_conversions_to_files(model: PreTrainedModel, stored: dict[str, Tensor]) -> None:
+    """Makes `as_in_checkpoint` give the names and shapes of the stored tensors that the model was loaded from.
 
-    transformers counts a fusion as used if it matched any name, even of a tensor that it then ignored.
+    transformers counts a conversion as used if it matched any name, even of a tensor that it then ignored. And it
+    never undoes a transposition that it chose by a tensor's shape.
     """
     converters = [entry for entry in model._weight_conversions if isinstance(entry, WeightConverter)]
     renamings = [entry for entry in model._weight_conversions if entry not in converters]
-    matched = {rename_source_key(name, renamings, converters)[1] for name in stored_names}
-    unused = [converter for converter in converters if matched.isdisjoint(converter.source_patterns)]
+    weights = model.state_dict()
+    unused = list(converters)
+    for name, tensor in stored.items():
+        loaded_name, pattern = rename_source_key(name, renamings, converters)
+        for converter in [entry for entry in unused if pattern in entry.source_patterns]:
+            unused.remove(converter)
+            first = converter.operations[0]
+            if isinstance(first, Transpose) and weights.get(loaded_name, tensor).shape != tensor.shape:
+                first.check_dims = False
     model._weight_conversions = [entry for entry in model._weight_conversions if entry not in unused]
 
 
