@@ -7,11 +7,13 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 TESTS = Path(__file__).parent
 KEPT = TESTS.parent / ".test_cache"  # what takes long to build, and is stored under a hash of its sources
+SHARED_WORKERS = ExitStack()  # closing it stops them
 
 
 def temporary_folder(prefix):
@@ -73,9 +75,29 @@ def pytest_collection():
         gc.enable()
 
 
+def count_shared_workers(item):
+    if "four_workers" in item.fixturenames:
+        return 4
+    return 2 if "two_workers" in item.fixturenames else 0
+
+
 def pytest_collection_modifyitems(items):
-    """Starts with the longest tests. A worker that has run out takes another's last ones, which are then short."""
-    items.sort(key=lambda item: not item.path.is_relative_to(TESTS / "cluster"))
+    """Keeps together the tests that share workers. Long tests go first, since xdist hands on only the last ones."""
+    items.sort(key=lambda item: (-count_shared_workers(item), not item.path.is_relative_to(TESTS / "cluster")))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None or count_shared_workers(nextitem) != count_shared_workers(item):
+        SHARED_WORKERS.close()
+
+
+def pytest_exception_interact():
+    SHARED_WORKERS.close()  # a test that failed may have left them waiting in a collective
+
+
+def pytest_sessionfinish():
+    SHARED_WORKERS.close()
 
 
 def pytest_runtest_setup(item):
@@ -119,6 +141,25 @@ def local_group():
 
     with local_workers(ClusterConfig(launcher="local", gpus_per_node=0)) as group:
         yield group
+
+
+@functools.cache
+def shared_workers(count):
+    """Real Ray actors over gloo. They keep running from one test to the next, and each test loads its own model."""
+    from tests.support.layouts import cpu_workers
+
+    SHARED_WORKERS.callback(shared_workers.cache_clear)
+    return SHARED_WORKERS.enter_context(cpu_workers(count))
+
+
+@pytest.fixture
+def two_workers():
+    return shared_workers(2)
+
+
+@pytest.fixture
+def four_workers():
+    return shared_workers(4)
 
 
 @pytest.fixture(scope="session")

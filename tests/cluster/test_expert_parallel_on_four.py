@@ -6,17 +6,18 @@ import torch
 from nemo_rl_lite.cluster.local import local_workers
 from nemo_rl_lite.config.schema import ClusterConfig
 from tests.support.experts import expert_mesh, with_idle_experts
-from tests.support.layouts import assert_stock_loss_and_gradients, cpu_workers
+from tests.support.layouts import assert_stock_loss_and_gradients
 from tests.support.oracle import stock_dpo_loss, stock_model
 from tests.support.resuming import save
 from tests.support.runs import DPO_LOSS, assert_exact_first_step, load_policy
 from tests.support.tiny import random_pairs
 
+pytestmark = pytest.mark.long
 
-@pytest.fixture(scope="module")
-def workers():
-    with cpu_workers(4) as group:
-        yield group
+
+@pytest.fixture
+def workers(four_workers):
+    return four_workers
 
 
 @pytest.mark.parametrize("sizes", [expert_mesh(2), expert_mesh(4, tp=2, cp=2, sequence_parallel=True)], ids=str)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
-from tests.support.layouts import assert_stock_loss_and_gradients, check_layout, cpu_workers, mesh
+from tests.support.layouts import assert_stock_loss_and_gradients, check_layout, mesh
 from tests.support.marks import slow
 from tests.support.resuming import save
 from tests.support.runs import DPO_LOSS, load_policy
@@ -15,10 +15,9 @@ pytestmark = pytest.mark.long
 PAIRINGS = {"dp x tp": mesh(tp=2), "dp x cp": mesh(cp=2), "cp x tp": mesh(tp=2, cp=2)}
 
 
-@pytest.fixture(scope="module")
-def workers():
-    with cpu_workers(4) as group:
-        yield group
+@pytest.fixture
+def workers(four_workers):
+    return four_workers
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)
