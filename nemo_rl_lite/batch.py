@@ -19,6 +19,13 @@ Mask = Sequence[bool] | np.ndarray
 Values = Sequence[float] | np.ndarray
 
 
+class Routes(NamedTuple):
+    """The experts that a sampler chose for a group's tokens. Each array is (tokens, layers with experts, top k)."""
+
+    prompt: np.ndarray
+    continuations: Sequence[np.ndarray]  # without each one's last token, which no forward pass has read
+
+
 @dataclass(frozen=True)
 class Group:
     """A prompt and its continuations. Each continuation has at least one scored token."""
@@ -29,14 +36,17 @@ class Group:
     separable: bool = False  # whether the loss lets its continuations lie in different packs
     values: Mapping[str, Sequence[Values]] = field(default_factory=dict)  # for the loss, by scored token
     branches: bool = False  # whether continuations may begin alike, and are packed as a prefix tree
+    routes: Routes | None = None  # for router replay
 
     def select(self, chosen: Sequence[int]) -> "Group":
         """Returns the group with only these of its continuations."""
+        routes = self.routes and Routes(self.routes.prompt, [self.routes.continuations[index] for index in chosen])
         return replace(
             self,
             continuations=[self.continuations[index] for index in chosen],
             masks=self.masks and [self.masks[index] for index in chosen],
             values={name: [values[index] for index in chosen] for name, values in self.values.items()},
+            routes=routes,
         )
 
     def with_values(self, name: str, values: Sequence[Values]) -> "Group":
@@ -161,6 +171,7 @@ class _PackBuilder:
     positions: list[np.ndarray] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     length: int = 0
+    routes: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # indices, and their tokens' routes
 
     def add(self, tokens: Tokens, parent: int | None = None, first_position: int = 0) -> _Placed:
         """Appends a segment, unless there is no token."""
@@ -200,15 +211,30 @@ class _PackBuilder:
                 placed = self.add_tree(inputs, prompt.segment, len(group.prompt))
             else:
                 placed = [self.add(tokens, prompt.segment, len(group.prompt)) for tokens in inputs]
+            if group.routes:
+                self.routes.append((prompt.indices, group.routes.prompt))
+                self.routes += zip([own.indices for own in placed], group.routes.continuations, strict=True)
             yield from (np.concatenate([prompt.indices[-1:], own.indices]) for own in placed)
 
     def add_whole_sequences(self, groups: Sequence[Group]) -> Iterator[np.ndarray]:
         """Appends each sequence as one segment, and yields its predictors."""
         for group in groups:
-            for continuation in group.continuations:
+            for index, continuation in enumerate(group.continuations):
                 inputs = continuation[:-1] if continuation[-1] == NO_TOKEN else continuation
                 added = self.add(_joined([group.prompt, inputs], np.int64))
+                if group.routes:
+                    self.routes.append((added.indices, group.routes.prompt))
+                    self.routes.append((added.indices[len(group.prompt) :], group.routes.continuations[index]))
                 yield added.indices[len(group.prompt) - 1 :][: len(continuation)]
+
+    def joined_routes(self) -> Tensor | None:
+        """Returns each token's route. A token that several sequences share takes that of the first."""
+        if not self.routes:
+            return None
+        joined = np.full((self.length, *self.routes[0][1].shape[1:]), NO_EXPERT, np.int16)
+        for indices, routes in reversed(self.routes):
+            joined[indices[: len(routes)]] = routes
+        return torch.from_numpy(joined)
 
 
 def _masks(group: Group) -> Sequence[Mask]:
@@ -233,4 +259,5 @@ def build_pack(groups: Sequence[Group], share_prompts: bool = True) -> Pack:
         targets=torch.from_numpy(targets[scored]),
         scored_lengths=tuple(length for group in groups for length in group.scored_lengths),
         values=values,
+        routes=builder.joined_routes(),
     )

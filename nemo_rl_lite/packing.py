@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nemo_rl_lite.batch import MIN_SHARED_TOKENS, Group, Member, Pack, build_pack, common_prefix_length
+from nemo_rl_lite.batch import MIN_SHARED_TOKENS, Group, Member, Pack, Routes, build_pack, common_prefix_length
 
 CHUNK_PACKS = 16  # that a rank is sent at a time, which bounds the driver's memory and the length of a call
 Recipe = Callable[[], Pack]
@@ -101,7 +101,9 @@ def _build(parts: list[_Part], share_prompts: bool, needs_backward: bool) -> Pac
 
 def _filler(like: Group, share_prompts: bool, needs_backward: bool = True) -> Pack:
     token = like.prompt[:1]
-    group = Group(token, [token] * len(like.continuations))
+    count = len(like.continuations)
+    routes = like.routes and Routes(like.routes.prompt[:1], [like.routes.prompt[:0]] * count)
+    group = Group(token, [token] * count, routes=routes)
     return replace(build_pack([group], share_prompts), is_filler=True, needs_backward=needs_backward)
 
 

@@ -5,7 +5,10 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import ClassVar
+
+import torch
 
 from nemo_rl_lite.algorithms.base import Algorithm, Config, StepResult
 from nemo_rl_lite.algorithms.job import Job
@@ -17,11 +20,15 @@ from nemo_rl_lite.config.rollout import RolloutSettings
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.generation.exactness import KEY, refuse_if_required, settings_obstacle, why_not_exact
+from nemo_rl_lite.generation.routes import refuse_replay
+from nemo_rl_lite.generation.vllm.support import model_obstacle
+from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.diagnosis import explain, split_error
 from nemo_rl_lite.rollout.exactness import probe_sampler
 from nemo_rl_lite.rollout.prompts import PromptBuilder
+from nemo_rl_lite.rollout.replay import count_expert_layers, probe_routes
 from nemo_rl_lite.rollout.rewards.builtin import COMPARING
 from nemo_rl_lite.rollout.rollouts import RolloutPlan, Rollouts
 from nemo_rl_lite.rollout.summary import accuracy_metrics, episode_metrics, logged_samples
@@ -46,12 +53,13 @@ class OnPolicyAlgorithm(Algorithm[Config]):
 
     lag_remedy: ClassVar[str | None] = None  # what to advise, if it samples from older weights on purpose
 
-    def __init__(self, config: Config, generations_per_prompt: int) -> None:
+    def __init__(self, config: Config, generations_per_prompt: int, replays_routes: bool = False) -> None:
         super().__init__(config)
         assert config.generation
         self._generation = config.generation
         refuse_if_required(self._generation, settings_obstacle(config.policy, self._generation))
         self._count = generations_per_prompt
+        self._replays_routes = replays_routes
         self._settings = _settings(config)
         if self._settings.reward_workers and config.cluster.launcher == "local":
             raise InputError(f"{config.algorithm}.reward_workers are Ray actors, and need cluster.launcher=ray")
@@ -66,7 +74,13 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         return PromptBuilder(config.algorithm, needs_answers, json.dumps(tool_schemas(settings, config.algorithm)))
 
     def prepare(self, job: Job) -> None:
-        self.engine_spec = choose_engines(self.config.cluster, self._generation, self.config.overlaps_sampling)
+        cluster = self.config.cluster
+        policy = job.config.policy
+        model = load_model_config(policy.model_name, revision=policy.revision)
+        self._routed_layers = count_expert_layers(model) if self._replays_routes and not job.evaluates else 0
+        on_cpus = cluster.gpus_per_node == 0 or not (cluster.address or torch.cuda.device_count())
+        obstacle = model_obstacle(model, self._generation.vllm_cfg.precision or policy.precision, on_cpus)
+        self.engine_spec = choose_engines(cluster, self._generation, self.config.overlaps_sampling, obstacle)
         self.rollouts.prepare(
             job.encoder, self.config.policy.tokenizer.response_template, job.max_length, job.total_steps
         )
@@ -80,17 +94,27 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         obstacle = why_not_exact(self.config.policy, self._generation, cluster.workers.on_gpus)
         reference = None if job.evaluates else self.config.reference
         self.policy = self.load_policy(cluster, reference, batch_invariant=obstacle is None)
+        if self._routed_layers and not self.policy.report.shares_prompts:
+            raise refuse_replay("it needs a model that can be packed, and this one cannot")
         obstacle = obstacle or self.policy.report.invariance_obstacle
         refuse_if_required(self._generation, obstacle)
         most_tokens = None if job.evaluates else self._most_tokens(job)
         self.sampler = Sampler(
-            cluster.engines, self.policy, job.max_length, job.encoder.stop_ids, most_tokens, bool(self._settings.agent)
+            cluster.engines,
+            self.policy,
+            job.max_length,
+            job.encoder.stop_ids,
+            most_tokens,
+            takes_stop_strings=bool(self._settings.agent),
+            returns_routes=bool(self._routed_layers),
         )
         self._started.callback(self.sampler.dispatcher.close)
         say(f"Stop tokens: {', '.join(repr(job.encoder.decode([token])) for token in job.encoder.stop_ids)}")
         self._has_explained = False
         self.refit(version=0)
         self._stop_if_mismatched()
+        if self._routed_layers:
+            probe_routes(self.sampler, self._routed_layers, self._most_tokens(job))
         obstacle = obstacle or self._probe()
         refuse_if_required(self._generation, obstacle)
         self.is_exact = obstacle is None
@@ -150,7 +174,8 @@ class OnPolicyAlgorithm(Algorithm[Config]):
     ) -> RolloutPlan:
         """Plans a group of episodes for each prompt. Each attempt at a step has seeds of its own."""
         title = f"Rollout of step {step}"
-        return RolloutPlan(title, (step, attempt), prompts, self._count, self.sampling, step - 1, kept_texts)
+        plan = RolloutPlan(title, (step, attempt), prompts, self._count, self.sampling, step - 1, kept_texts)
+        return replace(plan, keeps_routes=bool(self._routed_layers))
 
     def refit(self, version: int, in_flight: bool = False) -> float:
         """Sends the policy's weights to the engines, and returns the seconds taken. `check` stops a faulty one."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nemo_rl_lite.cluster.group import WorkerGroup
@@ -157,8 +157,7 @@ class Dispatcher:
             for number, completion in progress.finished.items():
                 if number in replica.sent:  # or else it was failed earlier
                     # Copies, since the arrays may be views that keep all of Ray's message in its store.
-                    owned = replace(completion, tokens=completion.tokens.copy(), logprobs=completion.logprobs.copy())
-                    replica.sent.pop(number).set_result(owned)
+                    replica.sent.pop(number).set_result(completion.copy())
             if self._homeless:
                 self._changed.notify_all()
 

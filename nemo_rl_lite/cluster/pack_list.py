@@ -7,12 +7,13 @@ import torch
 
 from nemo_rl_lite.batch import Pack
 
-_TENSORS = ("input_ids", "position_ids", "predictors", "targets")
+_TENSORS = ("input_ids", "position_ids", "predictors", "targets", "routes")
 
 
 def _converted(fields: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
     values = {name: convert(value) for name, value in fields["values"].items()}
-    return fields | {name: convert(fields[name]) for name in _TENSORS} | {"values": values}
+    tensors = {name: convert(fields[name]) for name in _TENSORS if fields[name] is not None}
+    return fields | tensors | {"values": values}
 
 
 def _unpickled(packs: list[dict[str, Any]]) -> list[Pack]:

@@ -13,8 +13,9 @@ from nemo_rl_lite.cluster.engines import Engines
 from nemo_rl_lite.cluster.model import Model
 from nemo_rl_lite.generation.engine import Completion, Engine, EngineConfig, Request
 from nemo_rl_lite.generation.transport import Link
+from nemo_rl_lite.generation.vllm.support import needs_bfloat16
 from nemo_rl_lite.model.dtypes import DTYPES
-from nemo_rl_lite.model.pretrained import absolute_name
+from nemo_rl_lite.model.pretrained import absolute_name, load_model_config
 from nemo_rl_lite.ops.linear import emulates_bf16
 from nemo_rl_lite.utils.terminal import say, warn
 from nemo_rl_lite.workers.refit import RefitRequest, RefitWorker
@@ -30,6 +31,9 @@ def _sampler_dtype(engines: Engines, policy: Model) -> tuple[torch.dtype, str]:
     asked = engines.spec.generation.vllm_cfg.precision
     if asked:
         return getattr(torch, asked), "as asked"
+    model = load_model_config(policy.config.model_name, revision=policy.config.revision)
+    if engines.spec.backend == "vllm" and needs_bfloat16(model):
+        return torch.bfloat16, "since vLLM's Gated DeltaNet takes no other"
     is_slow = not engines.group.on_gpus and emulates_bf16(torch.device("cpu"), compute)
     if is_slow and not policy.report.decoder:
         return torch.float32, "since this CPU lacks bf16 instructions"
@@ -58,6 +62,7 @@ class Sampler:
         stop_ids: list[int],
         most_tokens: int | None,
         takes_stop_strings: bool = False,
+        returns_routes: bool = False,
     ) -> None:
         """Loads the engines, and links them to the policy.
 
@@ -79,7 +84,8 @@ class Sampler:
 
         self._offload_policy()
         config = self._engine_config(policy, max_length, stop_ids, most_tokens)
-        report = self._engines.call(Engine.load, replace(config, takes_stop_strings=takes_stop_strings))[0]
+        config = replace(config, takes_stop_strings=takes_stop_strings, returns_routes=returns_routes)
+        report = self._engines.call(Engine.load, config)[0]
         link = engines.new_link()
         self._open(link)
         self._plan_refit(policy, link, report.merging_reason)

@@ -1,7 +1,7 @@
 """Defines the interface of a generation engine, whichever library it runs. Token ids go in and come out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -36,6 +36,7 @@ class EngineConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
     takes_stop_strings: bool = False  # in its requests
     decoder: DecoderSpec | None = None  # to run the trainer's forward pass, and not the engine's own
+    returns_routes: bool = False  # to the requests that ask for them
 
     @property
     def device(self) -> torch.device:
@@ -57,6 +58,7 @@ class Request:
     sampling: Sampling = PLAIN
     stop_strings: Sequence[str] = ()  # beside the run's
     cache_salt: str | None = None  # only requests with the same one share cached prefixes
+    routes_from: int | None = None  # asks for the routes from this position on, which is within the prompt
 
 
 class VersionSpan(NamedTuple):
@@ -75,6 +77,12 @@ class Completion:
     text: str  # without the stop token. The engines decode it, since the driver would take too long for them all
     truncated: bool  # it reached the length limit without stopping
     version_spans: Sequence[VersionSpan]
+    # (tokens, layers with experts, top k), from the request's `routes_from` to the last token but one.
+    routes: np.ndarray | None = None
+
+    def copy(self) -> "Completion":
+        routes = None if self.routes is None else self.routes.copy()
+        return replace(self, tokens=self.tokens.copy(), logprobs=self.logprobs.copy(), routes=routes)
 
     @property
     def versions(self) -> np.ndarray:
@@ -104,9 +112,16 @@ class CompletionMaker:
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
-    def make(self, tokens: list[int], logprobs: list[float], truncated: bool, spans: list[VersionSpan]) -> Completion:
+    def make(
+        self,
+        tokens: list[int],
+        logprobs: list[float],
+        truncated: bool,
+        spans: list[VersionSpan],
+        routes: np.ndarray | None = None,
+    ) -> Completion:
         text = self.decode(tokens[:-1] if tokens[-1] in self._stop_ids else tokens)
-        return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), text, truncated, spans)
+        return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), text, truncated, spans, routes)
 
 
 class Engine(Protocol):

@@ -27,6 +27,10 @@ def known_obstacle(spec: ModelSpec, device: torch.device) -> str | None:
     """Returns why a model is not batch-invariant, if that is known before it runs."""
     if not spec.shares_prompts:
         return "the model runs one sequence at a time, on its own attention or recurrent layers"
+    if any(name.endswith(".A_log") for name in spec.first_names):
+        return "its recurrent layers round differently a token at a time"
+    if any(name.endswith(".sinks") for name in spec.first_names):
+        return "the sampler's attention has no sinks"
     if has_experts(list(spec.first_names)):
         return "the matmuls of its experts depend on how many tokens each gets"
     if device.type == "cpu" and not cpu.supports(torch.ones(1)):

@@ -57,8 +57,9 @@ class Dialogue:
 
     async def _reply(self, episode: Episode, branch: Branch, requests: Requests, home: Home) -> ParsedReply | None:
         ids = branch.ids
-        completion = await requests.generate((*episode.stream, episode.turns), home, ids)
+        completion = await requests.generate((*episode.stream, episode.turns), home, ids, known_routes=branch.routed)
         branch.add_reply(completion)
+        branch.add_routes(completion)
         episode.opened_reasoning = self._encoder.opened_reasoning(ids)
         episode.turns += 1
         episode.truncated = completion.truncated

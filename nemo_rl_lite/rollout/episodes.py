@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nemo_rl_lite.batch import Group, Tokens, common_prefix_length
+from nemo_rl_lite.batch import Group, Routes, Tokens, common_prefix_length
 from nemo_rl_lite.data.chat.messages import Message
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.generation.engine import Completion
@@ -31,6 +31,7 @@ class Branch:
     sampled: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # those to train on here
     logprobs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # the sampler's, for those
     versions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # of the weights, likewise
+    routes: Routes | None = None  # under router replay; it has one continuation
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.tokens)
@@ -38,6 +39,21 @@ class Branch:
     @property
     def ids(self) -> Tokens:
         return np.concatenate([self.prompt, self.tokens], dtype=np.int32) if len(self.tokens) else self.prompt
+
+    @property
+    def routed(self) -> int:
+        """How many of its tokens have a route."""
+        return len(self.routes.prompt) + len(self.routes.continuations[0]) if self.routes else 0
+
+    def add_routes(self, completion: Completion) -> None:
+        """Takes the routes of a reply and of the context before it, which begin where this branch's end."""
+        more = completion.routes
+        if more is None:
+            return
+        if self.routes:
+            self.routes = Routes(self.routes.prompt, [_extended(self.routes.continuations[0], more)])
+        else:  # copies, so that the prompt's can be freed alone
+            self.routes = Routes(more[: len(self.prompt)].copy(), [more[len(self.prompt) :].copy()])
 
     def add_context(self, ids: Tokens) -> None:
         self.tokens = _extended(self.tokens, np.asarray(ids, np.int32))
@@ -91,6 +107,23 @@ class Episode:
         return min((int(branch.versions[0]) for branch in self.branches), default=None)
 
 
+def share_prompt_routes(episodes: Sequence[Episode]) -> None:
+    """Keeps each prompt's routes once, which is how often a pack holds the prompt."""
+    first: dict[tuple[int, ...], np.ndarray] = {}
+    for branch in (branch for episode in episodes for branch in episode.branches):
+        if branch.routes:
+            shared = first.setdefault(tuple(branch.prompt), branch.routes.prompt)
+            branch.routes = Routes(shared, branch.routes.continuations)
+
+
+def _routes(branches: list[Branch], shared: int) -> Routes | None:
+    """Returns the branches' routes, for a group whose prompt is their first `shared` tokens."""
+    each = [branch.routes for branch in branches if branch.routes]
+    if not each:
+        return None
+    return Routes(each[0].prompt[:shared], [_extended(own.prompt[shared:], own.continuations[0]) for own in each])
+
+
 def _group(branches: list[Branch], constants: Mapping[str, list[float]], is_tree: bool) -> Group:
     prompts = list({id(branch.prompt): branch.prompt for branch in branches}.values())
     shared = common_prefix_length(prompts)
@@ -107,7 +140,9 @@ def _group(branches: list[Branch], constants: Mapping[str, list[float]], is_tree
     for name, numbers in constants.items():
         pairs = zip(numbers, branches, strict=True)
         values[name] = [np.broadcast_to(np.float32(number), len(branch.logprobs)) for number, branch in pairs]
-    return Group(prompts[0][:shared], continuations, masks, separable=True, values=values, branches=is_tree)
+    prompt = prompts[0][:shared]
+    routes = _routes(branches, shared)
+    return Group(prompt, continuations, masks, separable=True, values=values, branches=is_tree, routes=routes)
 
 
 def as_groups(episodes: Sequence[Episode], **constants: Sequence[float]) -> list[Group]:

@@ -42,7 +42,14 @@ class Requests:
     """
 
     def __init__(
-        self, sampler: Sampler, seed: int, max_length: int, sampling: Sampling, cache_salt: str | None, lockstep: bool
+        self,
+        sampler: Sampler,
+        seed: int,
+        max_length: int,
+        sampling: Sampling,
+        cache_salt: str | None,
+        lockstep: bool,
+        keeps_routes: bool = False,
     ) -> None:
         self._sampler = sampler
         self._seed = seed
@@ -50,6 +57,7 @@ class Requests:
         self._sampling = sampling
         self._cache_salt = cache_salt
         self._lockstep = lockstep
+        self._keeps_routes = keeps_routes
         self._loop = asyncio.get_running_loop()
         self._running = 0
         self._pending: list[_Pending] = []
@@ -65,13 +73,24 @@ class Requests:
             self._loop.call_soon(self._send)
 
     def generate(
-        self, stream: Stream, home: Home, ids: Tokens, max_tokens: int | None = None, stop_strings: Sequence[str] = ()
+        self,
+        stream: Stream,
+        home: Home,
+        ids: Tokens,
+        max_tokens: int | None = None,
+        stop_strings: Sequence[str] = (),
+        known_routes: int = 0,
     ) -> asyncio.Future[Completion]:
-        """Samples a reply. Its seed depends on the run's and on `stream` alone."""
+        """Samples a reply. Its seed depends on the run's and on `stream` alone.
+
+        `known_routes` counts the first tokens whose routes the caller has from earlier replies.
+        """
         entropy = np.random.SeedSequence(self._seed, spawn_key=stream)
         seed = int(entropy.generate_state(1, np.uint64)[0]) >> 1  # engines take a signed one
         limit = min(self._sampler.generation.max_new_tokens, self.max_length - len(ids), max_tokens or self.max_length)
-        request = Request(np.asarray(ids, np.int32), seed, limit, self._sampling, stop_strings, self._cache_salt)
+        prompt = np.asarray(ids, np.int32)
+        routes_from = known_routes if self._keeps_routes else None
+        request = Request(prompt, seed, limit, self._sampling, stop_strings, self._cache_salt, routes_from)
         self._pending.append(_Pending(stream, request, home, self._loop.create_future()))
         self._loop.call_soon(self._send)
         return self._pending[-1].answer

@@ -18,7 +18,7 @@ from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.agent import runner
 from nemo_rl_lite.rollout.calls import Calls
 from nemo_rl_lite.rollout.dialogue import Dialogue
-from nemo_rl_lite.rollout.episodes import Episode, Stream
+from nemo_rl_lite.rollout.episodes import Episode, Stream, share_prompt_routes
 from nemo_rl_lite.rollout.requests import Requests
 from nemo_rl_lite.rollout.rewards.weighted import WeightedRewards
 from nemo_rl_lite.utils.event_loop import all_of, run_until
@@ -40,6 +40,7 @@ class RolloutPlan:
     kept_texts: int = sys.maxsize  # episodes that keep their messages once they are rewarded: each prompt's first, ...
     is_rewarded: bool = True
     uses_cache: bool = True  # the engines', of prefixes from earlier rollouts
+    keeps_routes: bool = False  # the experts that the sampler chose
 
 
 class Rollouts:
@@ -71,7 +72,9 @@ class Rollouts:
     async def run(self, plan: RolloutPlan) -> list[list[Episode]]:
         """Returns a group of episodes for each prompt."""
         salt = None if plan.uses_cache else uuid.uuid4().hex
-        requests = Requests(self.sampler, self._settings.seed, self._max_length, plan.sampling, salt, self.lockstep)
+        requests = Requests(
+            self.sampler, self._settings.seed, self._max_length, plan.sampling, salt, self.lockstep, plan.keeps_routes
+        )
         groups = [
             [Episode(prompt, (*plan.stream, index, sample), list(prompt.messages)) for sample in range(plan.count)]
             for index, prompt in enumerate(plan.prompts)
@@ -103,6 +106,8 @@ class Rollouts:
             unfinished.remove(episode)
 
         await all_of(map(run_episode, group))
+        if plan.keeps_routes:
+            share_prompt_routes(group)
         if plan.is_rewarded:
             await self.rewards.score_group(list(filter(_awaits_rewards, group)), plan.steps_taken, self._last_step)
         for sample, episode in enumerate(group):

@@ -1,19 +1,20 @@
 """Checks each use of vLLM's internals against the installed vLLM.
 
 One tiny Mixtral engine serves all the tests, from a process of its own. Each test leaves its weights as it found them.
-tests/generation/ covers what needs other engines: adapters, and the exact sampler.
+tests/generation/ covers what needs other engines: adapters, routes, and the exact sampler.
 """
 
 import logging
 import math
-import multiprocessing
 import os
+import sys
 import uuid
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -23,9 +24,11 @@ from nemo_rl_lite.generation.engine import EngineConfig, Request
 from nemo_rl_lite.generation.transport import Link
 from nemo_rl_lite.generation.vllm import sampler
 from nemo_rl_lite.generation.vllm.engine import VllmEngine
+from nemo_rl_lite.generation.vllm.routes import VllmRoutes
 from nemo_rl_lite.ops.backends import cpu
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
+from tests.support.forked import fork
 from tests.support.oracle import stock_model
 from tests.support.sampling import sample_all
 
@@ -36,7 +39,6 @@ ENGINE = VllmEngine()  # loaded only in the engine's process
 
 
 def load_engine(folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     generation = GenerationConfig(vllm_cfg={"cpu_kv_cache_mib": 16})
     ENGINE.load(EngineConfig(folder, folder, False, torch.float32, 32, [], generation))
     ENGINE.open_link(Link("memory"))
@@ -45,13 +47,9 @@ def load_engine(folder):
 @pytest.fixture(scope="module")
 def in_engine(tiny_model):
     """Calls a function of this module in the engine's process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-
-        def call(function, *arguments):
-            return pool.submit(function, *arguments).result(timeout=300)
-
+    with fork() as call:
         call(load_engine, tiny_model("wide mixtral"))
-        yield call
+        yield lambda function, *arguments: call(function, *arguments)[0]
 
 
 def transfer_engine():
@@ -202,6 +200,57 @@ def replicas_of_one_kv_head(tp_size):
 @pytest.mark.parametrize("tp_size", [1, 2])
 def test_ranks_share_a_single_kv_head(in_engine, tp_size):
     assert in_engine(replicas_of_one_kv_head, tp_size) == tp_size
+
+
+def start_with_vllms_own_routes():
+    from vllm import EngineArgs
+
+    with pytest.raises(ValueError, match="AuxOutput") as caught:
+        EngineArgs(model=ENGINE.config.model_name, enable_return_routed_experts=True).create_engine_config()
+    return str(caught.value)
+
+
+def test_vllms_own_routes_need_the_runner_that_a_cpu_lacks(in_engine):
+    assert "requires Model Runner V2" in in_engine(start_with_vllms_own_routes)
+
+
+def routes_as_on_a_gpu():
+    """Returns where vLLM is told to begin each request's routes, and what is kept of those that it returns."""
+    routes = VllmRoutes(ENGINE.llm, replace(ENGINE.config, on_gpu=True))
+    starts = []
+    results = []
+    for name, start in (("asks", 1), ("does not", None)):
+        request = Request([5, 6, 7], 0, 1, routes_from=start)
+        params = ENGINE._sampling_params(request)
+        routes.ask(name, request, params)
+        starts.append(params.clone().routed_experts_prompt_start)
+        results.append(finished_request(name, routed_experts=np.arange(8, dtype=np.uint16).reshape(2, 2, 2)))
+    return starts, routes.take(results)
+
+
+def finished_request(name, **fields):
+    from vllm import CompletionOutput, RequestOutput
+
+    return RequestOutput(name, None, [5, 6, 7], None, [CompletionOutput(0, "", [8], None, None, **fields)], True)
+
+
+def test_vllms_own_routes_are_asked_for_and_read_by_its_fields(in_engine):
+    starts, taken = in_engine(routes_as_on_a_gpu)
+    assert starts == [1, 2]
+    assert list(taken) == ["asks"]
+    assert taken["asks"].tobytes() == bytes(range(8))
+
+
+def import_qwen3_5():
+    from vllm.model_executor.models import qwen3_5, registry
+
+    inspected_here = registry._run_in_subprocess(os.getpid) == os.getpid()
+    has_no_empty_one = "torchvision" not in sys.modules or sys.modules["torchvision"].__spec__ is not None
+    return hasattr(qwen3_5, "Qwen3_5ForCausalLM"), inspected_here, has_no_empty_one
+
+
+def test_qwen3_5_is_imported_here_and_no_empty_torchvision_stays(in_engine):
+    assert all(in_engine(import_qwen3_5))
 
 
 def triton_logger_warns():

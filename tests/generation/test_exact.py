@@ -19,6 +19,7 @@ from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.tracking.run_folder import REPORT
 from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.exactness import COLD, HOT, LORA, TOP_K, TOP_P, TURNS, assert_exact_steps
+from tests.support.marks import slow
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import PRECISIONS, grpo_config, read_metrics, start_grpo, trained
 from tests.support.sampling import as_lists, in_engines, sample_all, take_step
@@ -29,7 +30,7 @@ OPTIONS = itertools.cycle([(COLD, TOP_P), (HOT, LORA), (TOP_K, *TURNS), (HOT, TO
 
 def cases():
     for family, precision in itertools.product(FAMILIES, PRECISIONS):
-        is_in_ci = precision == "bfloat16" or family in ("llama", "gemma3")
+        is_in_ci = precision == "bfloat16" or family == "llama" or (family, precision) == ("gemma3", "bfloat16-mixed")
         marks = [] if is_in_ci else [pytest.mark.slow]
         yield pytest.param(family, precision, next(OPTIONS), marks=marks, id=f"{family}-{precision}")
 
@@ -91,7 +92,9 @@ def test_a_probe_that_differs_turns_the_check_off_or_is_refused(tiny_model, tmp_
     ("family", "setting", "reason"),
     [
         ("mixtral", (), "experts"),
-        ("bamba", (), "one sequence at a time"),
+        ("bloom", (), "one sequence at a time"),
+        ("bamba", (), "recurrent layers round"),
+        slow("gpt_oss", (), "no sinks"),
         ("gelu llama", (), "PyTorch's gelu"),
         ("llama", ("policy.fp8_cfg.enabled=true", "precision=bfloat16"), "FP8"),
         ("llama", ("policy.generation.vllm_cfg.precision=bfloat16",), "not the policy's compute dtype"),

@@ -1,33 +1,53 @@
-"""Tests the settings that each need a vLLM engine of their own."""
+"""Tests the settings that each need a vLLM engine of their own. Only those with several processes run on Ray."""
 
 import pytest
 
 from nemo_rl_lite.utils.errors import InputError
+from tests.support.forked import on_vllm
+from tests.support.marks import long, slow
 from tests.support.runs import grpo_config, start_grpo
-from tests.support.sampling import ON_RAY, in_engines, take_step
+from tests.support.sampling import NOT_EXACT, ON_RAY, in_engines, take_step
 
 pytestmark = pytest.mark.vllm
 
 
-@pytest.mark.parametrize(
-    ("family", "tp_size", "lora", "refit"),
-    [
-        pytest.param("qwen2", 2, True, "only the adapters", id="tensor parallel, untied, with biases and adapters"),
-        pytest.param("qwen2", 2, False, "Refit: through", id="tensor parallel", marks=pytest.mark.slow),
-        pytest.param("llama", 1, True, "only the adapters", id="tied, with adapters", marks=pytest.mark.slow),
-        pytest.param("gpt2", 1, True, "takes no adapters", id="transposed weights, with LoRA merged in"),
-        pytest.param("mixtral", 1, False, "its experts", id="experts that transformers fuses"),
-        pytest.param("mixtral", 1, True, "takes no adapters", id="experts, with LoRA", marks=pytest.mark.slow),
-    ],
-)
-def test_other_layouts_are_refitted(tiny_model, tmp_path, capsys, family, tp_size, lora, refit):
-    settings = ["policy.generation.backend=vllm", f"policy.generation.vllm_cfg.tensor_parallel_size={tp_size}"]
-    settings += [f"policy.dtensor_cfg.lora_cfg.enabled={lora}", "policy.dtensor_cfg.lora_cfg.dim=6"]
-    settings += [f"policy.generation.exact={'auto' if family in ('qwen2', 'mixtral') else 'false'}"]
-    with start_grpo(grpo_config(tiny_model(f"wide {family}"), tmp_path, *ON_RAY, *settings)) as grpo:
-        steps = [take_step(grpo) for _ in range(3)]
+def three_steps(grpo):
+    return [take_step(grpo) for _ in range(3)]
+
+
+def lora_settings(enabled):
+    return f"policy.dtensor_cfg.lora_cfg.enabled={enabled}", "policy.dtensor_cfg.lora_cfg.dim=6"
+
+
+def assert_refitted(steps):
     assert max(metrics["train/token_mult_prob_error"] for metrics in steps) < 1.0002
     assert steps[-1]["train/kl_penalty"] > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "refit"),
+    [
+        slow("llama", True, "only the adapters", id="tied, with adapters"),
+        pytest.param("gpt2", True, "takes no adapters", id="transposed weights, with LoRA merged in"),
+        pytest.param("mixtral", False, "its experts", id="experts that transformers fuses"),
+        slow("mixtral", True, "takes no adapters", id="experts, with LoRA"),
+    ],
+)
+def test_other_layouts_are_refitted(tiny_model, tmp_path, family, lora, refit):
+    exact = [] if family == "mixtral" else [NOT_EXACT]
+    steps, printed = on_vllm(three_steps, tiny_model(f"wide {family}"), tmp_path, *lora_settings(lora), *exact)
+    assert_refitted(steps)
+    assert refit in printed
+
+
+@pytest.mark.parametrize(
+    ("lora", "refit"), [long(True, "only the adapters", id="with adapters"), slow(False, "Refit: through", id="whole")]
+)
+def test_tensor_parallel_ranks_are_refitted_untied_and_with_biases(tiny_model, tmp_path, capsys, lora, refit):
+    settings = *ON_RAY, "policy.generation.vllm_cfg.tensor_parallel_size=2", *lora_settings(lora)
+    with start_grpo(grpo_config(tiny_model("wide qwen2"), tmp_path, *settings)) as grpo:
+        assert_refitted(three_steps(grpo))
+    assert grpo.sampler.backend == "vllm"  # chosen by `auto`
     assert refit in " ".join(capsys.readouterr().out.split())
 
 
@@ -39,18 +59,16 @@ def test_enforce_eager_false_makes_vllm_compile(tiny_model, tmp_path):
         assert max(take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)) < 1.0002
 
 
-def kv_cache_bytes(engine):
-    return engine.llm.llm_engine.vllm_config.cache_config.kv_cache_memory_bytes
+def errors_and_cache_bytes(grpo):
+    errors = [take_step(grpo)["train/token_mult_prob_error"] for _ in range(2)]
+    return errors, in_engines(grpo, lambda engine: engine.llm.llm_engine.vllm_config.cache_config.kv_cache_memory_bytes)
 
 
-def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_model, tmp_path, capsys):
-    settings = ["policy.generation.vllm_cfg.precision=bfloat16", "cluster.cpu_workers_per_node=2"]
-    settings += ["policy.generation.vllm_cfg.cpu_kv_cache_mib=2048"]
-    with start_grpo(grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *settings)) as grpo:
-        assert all(1.001 < take_step(grpo)["train/token_mult_prob_error"] < 1.2 for _ in range(2))
-        assert in_engines(grpo, kv_cache_bytes) == [256 * 2**20]  # a step could not fill more
-    assert grpo.sampler.backend == "vllm"  # chosen by `auto`
-    printed = capsys.readouterr().out
+def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_model, tmp_path):
+    settings = "policy.generation.vllm_cfg.precision=bfloat16", "policy.generation.vllm_cfg.cpu_kv_cache_mib=2048"
+    (errors, cache_bytes), printed = on_vllm(errors_and_cache_bytes, tiny_model("wide llama"), tmp_path, *settings)
+    assert all(1.001 < error < 1.2 for error in errors)
+    assert cache_bytes == [256 * 2**20]  # a step could not fill more
     assert printed.count("policy.generation.vllm_cfg.precision=float32") == 1
     assert "policy.precision=float32" not in printed  # the trainer does not round
 
@@ -58,16 +76,20 @@ def test_a_bf16_engine_under_an_fp32_trainer_is_blamed_on_its_dtype_once(tiny_mo
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (["vllm_cfg.tensor_parallel_size=3"], "divisible"),
-        pytest.param(["vllm_kwargs.max_num_sqs=3"], "max_num_sqs", marks=pytest.mark.slow),
-        pytest.param(
-            ["vllm_cfg.tensor_parallel_size=2", "vllm_kwargs.load_format=pt"], "weights", marks=pytest.mark.slow
-        ),
+        pytest.param(["vllm_cfg.tensor_parallel_size=3"], "divisible", id="by its config"),
+        pytest.param(["vllm_kwargs.max_num_sqs=3"], "max_num_sqs", id="an unknown argument"),
     ],
-    ids=["by its config", "an unknown argument", "in one of its processes"],
 )
 def test_what_vllm_refuses_is_one_message(tiny_model, tmp_path, settings, cause):
-    config = grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *(f"policy.generation.{key}" for key in settings))
-    with pytest.raises(InputError, match=f"vLLM.*{cause}") as caught, start_grpo(config):
+    with pytest.raises(InputError, match=f"vLLM.*{cause}") as caught:
+        on_vllm(three_steps, tiny_model("wide llama"), tmp_path, *(f"policy.generation.{key}" for key in settings))
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_so_is_a_failure_in_one_of_its_processes(tiny_model, tmp_path):
+    settings = "policy.generation.vllm_cfg.tensor_parallel_size=2", "policy.generation.vllm_kwargs.load_format=pt"
+    config = grpo_config(tiny_model("wide llama"), tmp_path, *ON_RAY, *settings)
+    with pytest.raises(InputError, match=r"vLLM.*weights") as caught, start_grpo(config):
         pass
     assert "\n" not in str(caught.value)

@@ -34,7 +34,7 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
     headline_metrics = ("loss", "reward", "accuracy", "grad_norm", "token_mult_prob_error")
 
     def __init__(self, config: GRPOConfig) -> None:
-        super().__init__(config, config.grpo.num_generations_per_prompt)
+        super().__init__(config, config.grpo.num_generations_per_prompt, config.policy.router_replay.enabled)
         loss = config.loss_fn
         if config.overlaps_sampling:
             loss = loss.model_copy(update={"use_importance_sampling_correction": True})

@@ -1,7 +1,7 @@
 """Stores an asynchronous run's finished rollouts in a checkpoint, and decides whether they still apply.
 
-In format 2, a rollout's tokens, masks and each kind of value lie end to end in a tensor each, and the state holds the
-lengths. Format 1 held one rollout, all in the state.
+In format 2, a rollout's tokens, masks, routes and each kind of value lie end to end in a tensor each, and the state
+holds the lengths. Format 1 held one rollout, all in the state.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ import torch
 from safetensors.numpy import load_file
 from torch import Tensor
 
-from nemo_rl_lite.batch import Group
+from nemo_rl_lite.batch import Group, Routes
 from nemo_rl_lite.checkpoint.store import ALGORITHM_TENSORS, Checkpoint
 from nemo_rl_lite.cluster.model import Metrics
 
@@ -33,6 +33,7 @@ _NO_EFFECT = (
     "policy.optimizer.",
     "policy.scheduler.",
     "policy.max_grad_norm",
+    "policy.router_aux_loss_coef",
     "policy.grad_reduce_dtype",
     "policy.compile",
     "policy.deterministic",
@@ -77,7 +78,13 @@ class Rollout:
 
 def _outline(group: Group) -> dict[str, Any]:
     lengths = [len(tokens) for tokens in group.continuations]
-    return {"prompt": len(group.prompt), "lengths": lengths, "values": list(group.values), "branches": group.branches}
+    return {
+        "prompt": len(group.prompt),
+        "lengths": lengths,
+        "values": list(group.values),
+        "branches": group.branches,
+        "routes": group.routes is not None,
+    }
 
 
 def as_state(rollouts: dict[int, Rollout]) -> dict[int, Any]:
@@ -94,6 +101,8 @@ def _arrays(group: Group) -> Iterator[tuple[str, Any]]:
     yield from (("masks", np.asarray(mask, bool)) for mask in group.masks or ())
     for name, by_sequence in group.values.items():
         yield from ((f"values/{name}", values) for values in by_sequence)
+    if group.routes:
+        yield from (("routes", routes) for routes in (group.routes.prompt, *group.routes.continuations))
 
 
 def as_tensors(rollouts: dict[int, Rollout]) -> dict[str, Tensor]:
@@ -118,13 +127,19 @@ class _Reader:
         self._rest[name] = self._rest[name][count:]
         return taken
 
+    def _routes(self, outline: dict[str, Any]) -> Routes:
+        prompt = self._take("routes", outline["prompt"])
+        return Routes(prompt, [self._take("routes", length - 1) for length in outline["lengths"]])
+
     def group(self, outline: dict[str, Any]) -> Group:
         prompt = self._take("tokens", outline["prompt"]).tolist()
         continuations = [self._take("tokens", length) for length in outline["lengths"]]
         masks = [self._take("masks", length) for length in outline["lengths"]]
         counts = [int(np.count_nonzero(mask)) for mask in masks]
         values = {name: [self._take(f"values/{name}", count) for count in counts] for name in outline["values"]}
-        return Group(prompt, continuations, masks, separable=True, values=values, branches=outline["branches"])
+        routes = self._routes(outline) if outline.get("routes") else None  # older checkpoints lack the key
+        is_tree = outline["branches"]
+        return Group(prompt, continuations, masks, separable=True, values=values, branches=is_tree, routes=routes)
 
 
 def saved_steps(checkpoint: Checkpoint) -> list[int]:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from nemo_rl_lite.generation.builtin.paged import PagedCacheBatch
+from nemo_rl_lite.generation.builtin.routes import RouteRecorder
 from nemo_rl_lite.generation.builtin.sequence import Batch, Sequence
 from nemo_rl_lite.generation.builtin.stock import StockBatch, load_stock_model
 from nemo_rl_lite.generation.engine import (
     SLICE_SECONDS,
+    Completion,
     CompletionMaker,
     EngineConfig,
     EngineReport,
@@ -39,6 +41,7 @@ class TransformersEngine:
         self._decoder = Decoder(config.decoder, config.device) if config.decoder else None
         self.model = self._decoder.lm.model if self._decoder else load_stock_model(config)
         self.weights = ModuleWeights(self.model, config.device)
+        self._recorder = RouteRecorder(self.model) if config.returns_routes else None
         self._frozen_copies: dict[str, Tensor] = {}
         self._maker = CompletionMaker(config)
         self._waiting: deque[Sequence] = deque()
@@ -63,7 +66,7 @@ class TransformersEngine:
         max_size = max(1, most_logits // len(self.model.get_output_embeddings().weight))
         if self._decoder:
             return PagedCacheBatch(self._decoder, max_size, self.config.max_length)
-        return StockBatch(self.model, max_size)
+        return StockBatch(self.model, max_size, self._recorder)
 
     def _unfinished(self) -> list[Sequence]:
         """Returns the sequences in the batch that have more tokens to come."""
@@ -73,7 +76,7 @@ class TransformersEngine:
     def advance(self, requests: dict[int, Request]) -> Progress:
         """Takes on new requests, and samples for a slice of time."""
         self._waiting += [Sequence(number, one, list(map(int, one.prompt))) for number, one in requests.items()]
-        finished = {}
+        finished: dict[int, Completion] = {}
         tokens = 0
         deadline = time.monotonic() + SLICE_SECONDS
         while (self._waiting or self._unfinished()) and time.monotonic() < deadline:
@@ -83,12 +86,14 @@ class TransformersEngine:
                 self._extend(due, logits)
             del logits  # or two steps' would be in memory at once
             tokens += len(due)
-            for one in due:
-                if one.is_finished:
-                    finished[one.number] = self._maker.make(one.tokens, one.logprobs, not one.stopped, one.spans)
+            finished |= {one.number: self._completion(one) for one in due if one.is_finished}
         if not (self._waiting or self._unfinished()):
             self._batch = None  # and with it the KV cache
         return Progress(finished, len(self._waiting), tokens)
+
+    def _completion(self, sequence: Sequence) -> Completion:
+        routes = sequence.routes.whole() if sequence.routes else None
+        return self._maker.make(sequence.tokens, sequence.logprobs, not sequence.stopped, sequence.spans, routes)
 
     def _extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Samples one more token for each sequence, and appends it."""

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from nemo_rl_lite.generation.engine import Request, VersionSpan
+from nemo_rl_lite.generation.routes import RouteLog
 
 CACHE_TOKENS = 1 << 16  # the most in the KV cache, if every running sequence ran to its limit
 
@@ -20,6 +21,11 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     spans: list[VersionSpan] = field(default_factory=list)
     stopped: bool = False  # by a stop token or a stop string
+    routes: RouteLog | None = None  # if its request asks for them
+
+    def __post_init__(self) -> None:
+        if self.request.routes_from is not None:
+            self.routes = RouteLog(self.request.routes_from)
 
     @property
     def context(self) -> list[int]:

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from nemo_rl_lite.generation.builtin.grouped_attention import group_queries
 from nemo_rl_lite.generation.builtin.kv_cache import grow_in_place
+from nemo_rl_lite.generation.builtin.routes import RouteRecorder
 from nemo_rl_lite.generation.builtin.sequence import CACHE_TOKENS, Sequence
 from nemo_rl_lite.generation.engine import EngineConfig
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.pretrained import fastest_stock_attention, load_model
+from nemo_rl_lite.model.transforms.experts import patch_experts
 from nemo_rl_lite.model.transforms.linears import patch_linears
 from nemo_rl_lite.model.transforms.lora import Adapters
 
@@ -24,6 +26,8 @@ def load_stock_model(config: EngineConfig) -> Any:
     model.set_attn_implementation(fastest_stock_attention(model))
     group_queries(model)
     model.config.output_router_logits = False
+    if config.lora.enabled and config.lora.target_experts:
+        patch_experts(model)  # the stock experts would ignore their adapters
     if config.lora.enabled:
         Adapters(model, find_layers(model), config.lora, seed=0, device=config.device)
     model.eval().requires_grad_(False)
@@ -50,8 +54,9 @@ def _compact(slots: list[int]) -> list[int]:
 class StockBatch:
     """Implements `Batch` with a left-padded cache. That cannot grow, so sequences join only when it is empty."""
 
-    def __init__(self, model: Any, max_size: int) -> None:
+    def __init__(self, model: Any, max_size: int, recorder: RouteRecorder | None = None) -> None:
         self._model = model
+        self._recorder = recorder
         self._max_size = max_size
         self._cache: Any = None
         self._mask = torch.empty(0)
@@ -68,7 +73,9 @@ class StockBatch:
             self._keep(order)
         token_ids = self._mask.new_tensor([sequence.tokens[-1:] for sequence in self.running])
         self._mask = torch.cat([self._mask, torch.ones_like(token_ids)], dim=1)
-        return self.running, self._forward(token_ids)
+        logits = self._forward(token_ids)
+        self._log_routes(list(range(len(self.running))))
+        return self.running, logits
 
     def _admit(self, waiting: deque[Sequence]) -> None:
         """Takes sequences, in order, up to CACHE_TOKENS. A longer one is a batch of its own."""
@@ -97,9 +104,19 @@ class StockBatch:
         logits = self._forward(token_ids)
 
         slots = [distinct.index(context) for context in contexts]
+        self._log_routes(slots)
         self._keep(slots)  # copies a context's cache for each of its sequences
         grow_in_place(self._cache)
         return logits[slots]
+
+    def _log_routes(self, slots: list[int]) -> None:
+        """Gives each sequence the routes of its slot in the last forward pass. Padding comes before position 0."""
+        if self._recorder is None or not any(sequence.routes for sequence in self.running):
+            return
+        routes = self._recorder.last_routes(len(self._mask))
+        for sequence, slot in zip(self.running, slots, strict=True):
+            if sequence.routes:
+                sequence.routes.add(routes[slot], end=len(sequence.prompt) + len(sequence.tokens))
 
     def _keep(self, slots: list[int]) -> None:
         indices = self._mask.new_tensor(slots)

@@ -85,6 +85,8 @@ class _CacheLayer(nn.Module, AttentionLayerBase):
 class ExactModel(nn.Module):
     """Implements vLLM's interface of a language model with a `Decoder`."""
 
+    supports_mrope = True  # vLLM insists, where the config has a position for each axis of an image
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         spec: DecoderSpec = vllm_config.load_config.model_loader_extra_config["decoder"]
@@ -97,7 +99,12 @@ class ExactModel(nn.Module):
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.decoder.lm.model.get_input_embeddings()(input_ids)
 
+    def get_mrope_input_positions(self, input_tokens: list[int], mm_features: Any) -> tuple[Tensor, int]:
+        return torch.arange(len(input_tokens)).expand(3, -1), 0
+
     def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
+        if positions.dim() == 2:  # in text, the axes agree
+            positions = positions[0]
         batches = get_forward_context().attn_metadata
         caches = None  # while vLLM measures the activations' memory
         if batches:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.generation.engine import EngineConfig
+from nemo_rl_lite.model.pretrained import load_model_config
+from nemo_rl_lite.model.towers import is_multimodal
 from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS, page_tokens
 from nemo_rl_lite.utils.environment import shows_vllm_logs
 
@@ -64,7 +66,10 @@ def _device_arguments(config: EngineConfig) -> dict[str, Any]:
 
 
 def _model_arguments(config: EngineConfig) -> dict[str, Any]:
+    has_towers = is_multimodal(load_model_config(config.model_name, revision=config.revision))
     overrides: dict[str, Any] = {"vocab_size": config.vocabulary} if config.vocabulary else {}
+    if overrides and has_towers:
+        overrides = {"text_config": overrides}
     if config.decoder:
         from nemo_rl_lite.generation.vllm import model
 
@@ -77,6 +82,7 @@ def _model_arguments(config: EngineConfig) -> dict[str, Any]:
         }
     return {
         "hf_overrides": overrides,
+        "language_model_only": has_towers,  # they then take no memory
         "load_format": "dummy" if config.vocabulary else "auto",  # the weights on disk do not fit a resized model
         "weight_transfer_config": {"backend": TRANSFER_BACKEND},
     }

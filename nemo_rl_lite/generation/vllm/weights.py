@@ -22,6 +22,8 @@ _ADAPTER_ID = 1
 
 def lora_arguments(config: EngineConfig, arguments: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
     """Returns the further arguments with which vLLM runs the adapters, or none and the reason why it cannot."""
+    if config.lora.target_experts:
+        return {}, "vLLM gets no adapters of experts (policy.dtensor_cfg.lora_cfg.target_experts)"
     ranks = [rank for rank in vllm_compat.lora_ranks() if rank >= config.lora.dim]
     if not ranks:
         return {}, f"vLLM's LoRA takes no rank of {config.lora.dim}"

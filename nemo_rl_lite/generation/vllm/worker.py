@@ -1,16 +1,23 @@
 """The methods that the engine calls in each vLLM worker. Importing this there also registers the transfer."""
 
+import numpy as np
 import torch
 from torch import Tensor
+from vllm.platforms import current_platform
 
 from nemo_rl_lite.generation.transport import Bucket
 from nemo_rl_lite.generation.vllm import sampler
 from nemo_rl_lite.generation.vllm.checksums import ParameterChecksums, checksum_parameters
+from nemo_rl_lite.generation.vllm.routes import RouteRecorder
 from nemo_rl_lite.generation.vllm.transfer import BucketTransfer
 from nemo_rl_lite.ops.backends.heap import keep_freed_memory
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.ops.linear import uses_our_matmul, wide_linear
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
+from nemo_rl_lite.utils.compat import vllm_cpu, vllm_routes
+
+if current_platform.is_cpu():  # a worker imports this before its model
+    vllm_cpu.prepare_imports()
 
 
 def _transfer(worker: object) -> BucketTransfer:
@@ -33,6 +40,16 @@ class WorkerExtension:
         transfer = _transfer(self)
         if uses_our_matmul(transfer.device, transfer.model_config.dtype):
             vllm_compat.set_cpu_linears(transfer.model, wide_linear)
+
+    def expert_layers(self) -> list[int]:
+        return vllm_routes.expert_layers(self)
+
+    def record_routes(self) -> vllm_routes.CacheShape:
+        self._route_recorder = RouteRecorder(self)
+        return self._route_recorder.cache
+
+    def take_routes(self, names: list[str]) -> dict[str, np.ndarray]:
+        return {name: self._route_recorder.logs.pop(name).whole() for name in names}
 
     def receive_on_first_rank(self, bucket: Bucket) -> dict[str, Tensor]:
         """Receives a bucket, as every rank must. The first returns its tensors, in host memory."""

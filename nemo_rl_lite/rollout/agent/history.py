@@ -39,6 +39,16 @@ class _Turn:
     def ids(self) -> np.ndarray:
         return np.concatenate([self.context.ids, self.completion.tokens])
 
+    @property
+    def earlier_replies(self) -> list[Completion]:
+        """Those that its context holds, in order."""
+        replies = []
+        turn = self.context.parent
+        while turn:
+            replies.append(turn.completion)
+            turn = turn.context.parent
+        return replies[::-1]
+
 
 class _Context(NamedTuple):
     """What a request's replies are sampled after."""
@@ -96,7 +106,9 @@ class History:
         self._repeats[digest] += count
         limit = request.max_completion_tokens or request.max_tokens
         streams = [(*self._episode.stream, digest, first + index) for index in range(count)]
-        sampling = [self._requests.generate(stream, self._home, ids, limit, request.stop_strings) for stream in streams]
+        routed = len(context.parent.ids) - 1 if context.parent else 0
+        stops = request.stop_strings
+        sampling = [self._requests.generate(stream, self._home, ids, limit, stops, routed) for stream in streams]
         return [self._record(request, context, completion) for completion in await all_of(sampling)]
 
     def branches(self) -> list[Branch]:
@@ -108,8 +120,11 @@ class History:
             if branch is None:
                 branch = Branch(turn.context.prompt)
                 branches.append(branch)
+                for reply in turn.earlier_replies:
+                    branch.add_routes(reply)
             branch.add_context(turn.context.ids[len(branch) :])
             branch.add_reply(turn.completion)
+            branch.add_routes(turn.completion)
             ending_with[turn] = branch
         return branches
 
