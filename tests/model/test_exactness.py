@@ -20,7 +20,7 @@ from tests.support.runs import (
 from tests.support.tiny import FAMILIES, random_pairs
 
 
-@exactness_cases()
+@exactness_cases(("float32", False))
 def test_one_worker(local_group, tiny_model, precision, checkpointing, compiled):
     counters.clear()
     policy = load_policy(local_group, tiny_model("llama"), precision, checkpointing=checkpointing, compile=compiled)
