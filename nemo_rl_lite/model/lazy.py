@@ -64,7 +64,7 @@ class LazyTensor(StoragelessTensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
         tensors = find_nested(Tensor, (arguments, options))
         if operator in (aten.detach.default, aten.alias.default):

@@ -1,5 +1,6 @@
 """Exports a multimodal model as its original checkpoint, with the trained weights in place of the old ones."""
 
+import copy
 import json
 import shutil
 from collections import Counter
@@ -16,7 +17,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from nemo_rl_lite.model.lazy import LazyTensor, as_stored, read, stored_names
 from nemo_rl_lite.model.pretrained import load_model_config, open_model
-from nemo_rl_lite.model.towers import language_model_name
+from nemo_rl_lite.model.towers import parent_name
 from nemo_rl_lite.model.transforms.lora import stock_name
 from nemo_rl_lite.model.weight_files import WeightFiles
 from nemo_rl_lite.utils.compat.transformers import as_in_checkpoint
@@ -114,7 +115,7 @@ def original_tensors(original: Original, groups: Iterable[dict[str, Tensor]]) ->
     unchanged = set(files.meta)
     for group in groups:
         stored = _in_stored_form(stock, old, group)
-        stored |= {copy: stored[loaded].clone() for copy, loaded in copies.items() if loaded in stored}
+        stored |= {name: stored[loaded].clone() for name, loaded in copies.items() if loaded in stored}
         unchanged -= stored.keys()
         yield from stored.items()
     for name in sorted(unchanged):
@@ -145,9 +146,9 @@ def fit_adapter_to_original(original: Original, model: PreTrainedModel, folder: 
     Where transformers also loads the language model alone, under other names, the adapter gets both sets of names.
     """
     with torch.device("meta"):
-        whole = AutoModelForMultimodalLM.from_config(original.config)
-    ours = f"{language_model_name(model)}."
-    theirs = f"{language_model_name(whole)}."
+        whole = AutoModelForMultimodalLM.from_config(copy.deepcopy(original.config))
+    ours = f"{parent_name(model, model.get_input_embeddings())}."
+    theirs = f"{parent_name(whole, whole.get_input_embeddings())}."
 
     def spellings(name: str) -> list[str]:
         return sorted({name, theirs + name.removeprefix(ours)})

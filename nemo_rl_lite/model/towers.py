@@ -38,10 +38,9 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return transformers.AutoModelForMultimodalLM
 
 
-def language_model_name(model: PreTrainedModel) -> str:
-    """Returns the name of the module that holds the language model's layers."""
-    decoder = model.get_decoder()
-    return next(name for name, module in model.named_modules() if module is decoder)
+def parent_name(model: nn.Module, child: nn.Module) -> str:
+    """Returns the name of the module that holds this one."""
+    return next(name for name, module in model.named_modules() if module is child).rpartition(".")[0]
 
 
 def _is_tower(module: nn.Module) -> bool:
@@ -54,10 +53,10 @@ def _is_tower(module: nn.Module) -> bool:
 
 def remove_towers(model: PreTrainedModel) -> None:
     """Removes the encoders and projectors, which lie beside a multimodal model's language model."""
-    if not is_multimodal(model.config):
+    if not is_multimodal(model.config) or model.get_decoder() is model:
         return
     for_text = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
-    parent = model.get_submodule(language_model_name(model).rpartition(".")[0])
+    parent = model.get_submodule(parent_name(model, model.get_decoder()))
     for name, child in list(parent.named_children()):
         if for_text.isdisjoint(child.modules()) and _is_tower(child):
             setattr(parent, name, Tower(name))

@@ -76,7 +76,7 @@ def write_weight_files(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> N
     if len(written) == 1:
         next(iter(written)).rename(folder / SAFE_WEIGHTS_NAME)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (path, names) in enumerate(written.items(), start=1):
         file_name = f"model-{number:05d}-of-{len(written):05d}.safetensors"
         path.rename(folder / file_name)

@@ -10,7 +10,6 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from nemo_rl_lite.model.towers import language_model_name
 from nemo_rl_lite.utils.compat.transformers import as_in_checkpoint
 from tests.support.layouts import cpu_workers, mesh, whole_gradients
 from tests.support.multimodal import WRAPPERS, save_tiny_wrapper, stock_wrapper
@@ -105,13 +104,13 @@ def test_a_wrapper_trains_as_the_stock_one_and_is_exported_whole(local_group, wr
         assert (f"{part} ({size:,} parameters)" in said) == bool(size)
 
 
-@pytest.mark.parametrize("family", cases("qwen3.5", "gemma3"))
+@pytest.mark.parametrize("family", cases("qwen3.5 moe", "gemma3"))
 def test_an_adapter_loads_on_the_original(local_group, family, tmp_path):
     # With this many adapters, peft saves their names' suffixes, which a tower has too.
     layer_types = WRAPPERS[family][1].get("layer_types")
     deeper = {"num_hidden_layers": 4} | ({"layer_types": layer_types * 2} if layer_types else {})
     folder = save_tiny_wrapper(family, tmp_path / "original", **deeper)
-    policy = load_policy(local_group, folder, lora=LORA)
+    policy = load_policy(local_group, folder, lora=LORA | {"target_experts": family.endswith("moe")})
     policy.forward_backward(random_pairs(4), DPO_LOSS)
     policy.step(1e-2)
     export = tmp_path / "export"
@@ -121,7 +120,12 @@ def test_an_adapter_loads_on_the_original(local_group, family, tmp_path):
 
     def has_adapter(name):
         is_linear = name in matrices
-        return is_linear and "layers." in name and not is_frozen(name) and not name.endswith("mlp.gate.weight")
+        return (
+            (is_linear or ".experts." in name)
+            and "layers." in name
+            and not is_frozen(name)
+            and not name.endswith("mlp.gate.weight")
+        )
 
     assert_gives_the_policys_logprobs(assert_exported_whole(folder, export, has_adapter), policy)
     for load in (stock_wrapper, stock_model) if family.startswith("qwen3.5") else (stock_wrapper,):
@@ -161,7 +165,6 @@ def test_weights_keep_the_names_that_earlier_checkpoints_have(local_group, wrapp
     load_policy(local_group, wrapper(family))
     model = local_group.worker.models["policy"].lm.model
     earlier = AutoModelForCausalLM.from_pretrained(wrapper(family))
-    assert language_model_name(model) == language_model_name(earlier)
     assert list(dict(model.named_parameters())) == [n for n, _ in earlier.named_parameters() if not is_frozen(n)]
 
 
