@@ -27,6 +27,7 @@ KERNELS = {
     "qwen3 next": "the gated delta rule",
     "nemotron h": "2 layer(s) on Mamba 2's scan (PyTorch, since mamba_ssm needs a GPU)",
     "bamba": "Mamba 2's scan",
+    "falcon h1": "Mamba 2's scan",
     "gpt_oss": "our CPU kernel, with sinks",
 }
 KINDS = ["qwen3.5", "nemotron h", "gpt_oss"]

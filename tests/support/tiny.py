@@ -69,6 +69,7 @@ _OTHERS["qwen3.5"] = ("qwen3_5_text", _DELTA | {"layer_types": ["linear_attentio
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _OTHERS["qwen3 moe"] = ("qwen3_moe", _ROUTED | {"norm_topk_prob": True})
 _OTHERS["qwen3.5 moe"] = ("qwen3_5_moe_text", _OTHERS["qwen3.5"][1] | _ROUTED | {"shared_expert_intermediate_size": 16})
+_OTHERS["falcon h1"] = ("falcon_h1", _MAMBA | {"mamba_d_ssm": 64})  # an fp32 buffer scales its projections
 _OTHERS["jamba"] = ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1})  # Mamba 1
 _OTHERS["qwen3 next"] = ("qwen3_next", _OTHERS["qwen3.5 moe"][1])
 _NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
