@@ -13,7 +13,7 @@ from tests.support.marks import long, slow
 from tests.support.multimodal import save_tiny_wrapper, stock_wrapper
 from tests.support.oracle import stock_logprobs
 from tests.support.runs import grpo_config, start_grpo
-from tests.support.sampling import NOT_EXACT, take_step
+from tests.support.sampling import NOT_EXACT, in_engines, take_step, watch_scheduler
 
 BF16 = "precision=bfloat16"
 ADDED_TOKENS = "policy.tokenizer.add_tokens=[" + ",".join(f"token{number}" for number in range(99)) + "]"
@@ -27,6 +27,13 @@ REQUESTS = [Request([3 + index % 300 for index in range(length)], 0, 12) for len
 def sample_and_step(grpo):
     completions = grpo.sampler.generate(REQUESTS) + grpo.sampler.generate(REQUESTS)
     return completions, [take_step(grpo) for _ in range(2)], grpo.is_exact
+
+
+def sample_and_step_with_cache_hits(grpo):
+    in_engines(grpo, watch_scheduler)
+    result = sample_and_step(grpo)
+    assert in_engines(grpo, lambda engine: engine.seen["cache hits"]) != [0]
+    return result
 
 
 def assert_follows_the_policy(folder, result, settings):
@@ -82,7 +89,8 @@ def test_the_built_in_sampler_follows_the_policy(tmp_path, family, settings, is_
 )
 def test_vllm_follows_the_policy(tmp_path, family, settings, is_exact):
     folder = save_tiny_wrapper(family, tmp_path / "model", **FOR_VLLM.get(family, {}))
-    result, _ = on_vllm(sample_and_step, folder, tmp_path / "run", "policy.max_total_sequence_length=720", *settings)
+    length = "policy.max_total_sequence_length=720"
+    result, _ = on_vllm(sample_and_step_with_cache_hits, folder, tmp_path / "run", length, *settings)
     assert_follows_the_policy(folder, result, settings)
     assert result[2] == is_exact
 
