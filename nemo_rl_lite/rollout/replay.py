@@ -24,6 +24,7 @@ def count_expert_layers(model: PreTrainedConfig) -> int:
 def probe_routes(sampler: Sampler, layers: int, most_tokens: int) -> None:
     """Asks every engine for one token's route, and says what a step's routes cost. Raises InputError for a bad one."""
     request = Request([0], seed=0, max_new_tokens=1, cache_salt="probe", routes_from=0)
+    token_bytes = 0
     for completion in sampler.generate([request] * sampler.replicas):
         routes = completion.routes
         assert routes is not None
@@ -31,5 +32,6 @@ def probe_routes(sampler: Sampler, layers: int, most_tokens: int) -> None:
             raise refuse_replay(f"the sampler has {routes.shape[1]} layers of experts, and not {layers}; {_REMEDY}")
         if not np.diff(np.sort(routes)).all():  # a buffer that nothing wrote names one expert again and again
             raise refuse_replay(f"the sampler's kernels do not report their experts; {_REMEDY}")
-    most = f"{routes.nbytes * most_tokens / 2**30:.2g} GiB"
-    say(f"Router replay: on; the driver holds {routes.nbytes} bytes of routes a token, and at most {most} for a step")
+        token_bytes = routes.nbytes
+    most = f"{token_bytes * most_tokens / 2**30:.2g} GiB"
+    say(f"Router replay: on; the driver holds {token_bytes} bytes of routes a token, and at most {most} for a step")

@@ -241,6 +241,30 @@ def test_vllms_own_routes_are_asked_for_and_read_by_its_fields(in_engine):
     assert taken["asks"].tobytes() == bytes(range(8))
 
 
+def empty_the_cache_with_vllms_routes_on(method, knows_it):
+    """Gives the scheduler the connector that it has on a GPU, where it also has memory to free."""
+    from vllm.distributed.aux_output_connector.connector import AuxOutputSchedulerConnector
+
+    core = ENGINE.llm.llm_engine.engine_core.engine_core
+    with (
+        mock.patch.object(core.scheduler, "aux_output_connector", AuxOutputSchedulerConnector()),
+        mock.patch.object(core.model_executor, "sleep"),
+        mock.patch.multiple(ENGINE, _routes=knows_it, _asleep=False),
+    ):
+        try:
+            getattr(ENGINE, method)()
+            return core.is_scheduler_paused()
+        finally:
+            core.resume_scheduler()
+
+
+@pytest.mark.parametrize("method", ["sleep", "_reset_cache"])
+def test_with_its_own_routes_vllm_must_be_paused_to_empty_its_cache(in_engine, method):
+    assert in_engine(empty_the_cache_with_vllms_routes_on, method, True) == (method == "sleep")
+    with pytest.raises(RuntimeError, match="after pause"):
+        in_engine(empty_the_cache_with_vllms_routes_on, method, False)
+
+
 def import_qwen3_5():
     from vllm.model_executor.models import qwen3_5, registry
 

@@ -30,7 +30,7 @@ def save_mixture(tiny_model, folder, experts=16):
 def stock_routes(model, ids):
     """Returns (tokens, layers with experts, top k), each route sorted."""
     logits = model(torch.tensor(np.array([ids])).long(), output_router_logits=True).router_logits
-    return np.sort(torch.stack(logits, dim=1).topk(model.config.num_experts_per_tok).indices.numpy())
+    return np.sort(torch.stack(logits, dim=1).topk(model.config.get_text_config().num_experts_per_tok).indices.numpy())
 
 
 def overlapping_requests(new_tokens=12):

@@ -1,12 +1,15 @@
 """GRPO on the text of multimodal checkpoints, and on Qwen3.5's recurrent layers, with both engines."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
 from nemo_rl_lite.generation.engine import Request
 from nemo_rl_lite.runner.prepare import prepare_run
 from nemo_rl_lite.utils.errors import InputError
-from tests.generation.routes import REPLAY
+from tests.generation.routes import REPLAY, stock_routes
 from tests.support.exactness import LORA
 from tests.support.forked import on_vllm
 from tests.support.marks import long, slow
@@ -18,14 +21,16 @@ from tests.support.sampling import NOT_EXACT, in_engines, take_step, watch_sched
 BF16 = "precision=bfloat16"
 ADDED_TOKENS = "policy.tokenizer.add_tokens=[" + ",".join(f"token{number}" for number in range(99)) + "]"
 _DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
-_EXPERTS = {"moe_intermediate_size": 32}
+_EXPERTS = {"moe_intermediate_size": 96}  # no matrix is square, since only its shape tells whether it is transposed
 FOR_VLLM = {"qwen3.5": _DELTA, "qwen3.5 moe": _DELTA | _EXPERTS, "qwen3-vl moe": _EXPERTS | {"norm_topk_prob": True}}
 # The last is over two of vLLM's pages, so that its second sampling starts from a cached recurrent state.
 REQUESTS = [Request([3 + index % 300 for index in range(length)], 0, 12) for length in (1, 70, 700)]
 
 
 def sample_and_step(grpo):
-    completions = grpo.sampler.generate(REQUESTS) + grpo.sampler.generate(REQUESTS)
+    routes_from = 0 if grpo.config.policy.router_replay.enabled else None
+    requests = [replace(request, routes_from=routes_from) for request in REQUESTS]
+    completions = grpo.sampler.generate(requests) + grpo.sampler.generate(requests)
     return completions, [take_step(grpo) for _ in range(2)], grpo.is_exact
 
 
@@ -46,7 +51,13 @@ def assert_follows_the_policy(folder, result, settings):
     stock = stock_wrapper(folder)
     for request, done in zip(REQUESTS * 2, completions, strict=True):
         expected = stock_logprobs(stock, request.prompt, done.tokens.tolist())
-        assert (torch.tensor(done.logprobs) - expected).abs().mean() < tolerance
+        errors = (torch.tensor(done.logprobs) - expected).abs()
+        if REPLAY in settings:  # in bf16 a few tokens get other experts than the stock model gives them
+            routes = stock_routes(stock, [*request.prompt, *done.tokens[:-1]])
+            agree = (np.sort(done.routes) == routes).all(axis=(1, 2))
+            assert agree.mean() > 0.8
+            errors = errors[torch.from_numpy(agree[-len(errors) :])]
+        assert errors.mean() < tolerance
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,8 @@ class VllmEngine:
     def sleep(self) -> None:
         """Frees the weights and the KV cache."""
         # Level 1 keeps the weights in host memory, which is a waste unless they are frozen.
-        self.llm.sleep(level=1 if self.config.lora.enabled else 2)
+        level = 1 if self.config.lora.enabled else 2
+        self.llm.sleep(level, mode="keep" if self._routes else "abort")  # with routes, it allows no other
         self._asleep = True
 
     def open_link(self, link: Link) -> None:
