@@ -1,5 +1,5 @@
 # @package _global_
-# For 16 GPUs of 80 GB, and 0 GiB of host memory on the first node. `nemo-rl-lite plan` has the parts.
+# For 16 GPUs of 80 GB, and 505 GiB of host memory on the first node (190 without GRPO). `nemo-rl-lite plan` has the parts.
 policy:
   model_name: Qwen/Qwen3-30B-A3B
   precision: bfloat16-mixed

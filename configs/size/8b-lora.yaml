@@ -1,5 +1,5 @@
 # @package _global_
-# For one GPU of 80 GB, and 90 GiB of host memory (40 without GRPO). `nemo-rl-lite plan` has the parts.
+# For one GPU of 80 GB, and 70 GiB of host memory (15 without GRPO). `nemo-rl-lite plan` has the parts.
 policy:
   model_name: Qwen/Qwen3-8B
   train_global_batch_size: 32

@@ -1,5 +1,5 @@
 # @package _global_
-# For 8 GPUs of 80 GB, and 290 GiB of host memory (110 without GRPO). `nemo-rl-lite plan` has the parts.
+# For 8 GPUs of 80 GB, and 315 GiB of host memory (120 without GRPO). `nemo-rl-lite plan` has the parts.
 policy:
   model_name: Qwen/Qwen3.5-9B
   precision: bfloat16-mixed

@@ -9,6 +9,7 @@ from nemo_rl_lite.generation.builtin.sequence import CACHE_TOKENS
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.footprint import Footprint
 from nemo_rl_lite.model.sizes import ModelSizes
+from nemo_rl_lite.model.weight_files import SHARD_BYTES
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's contexts, NCCL and fragmentation
@@ -86,7 +87,7 @@ class _EnginePlan:
     parts: Parts = field(default_factory=dict)
     is_starved: bool = False
     on_first_node: int = 0
-    readers: int = 1  # processes that hold the whole model at once while they load; the first worker always does
+    readers: int = 0  # engines that hold the whole model in host memory while they load
     is_colocated: bool = False
 
 
@@ -103,13 +104,13 @@ def _plan_engine(config: RunConfig, generation: GenerationConfig, model: ModelSi
     uses_vllm = generation.backend != "transformers" and config.cluster.launcher != "local"
     if not uses_vllm:
         parts = {"weights": weights, "KV cache": CACHE_TOKENS * token_bytes}
-        return _EnginePlan(parts, False, count, max(1, count), is_colocated)
+        return _EnginePlan(parts, False, count, count, is_colocated)
     if not hardware.gpu_bytes:
         return _EnginePlan({"weights": weights, "KV cache": settings.cpu_kv_cache_mib * 2**20}, False, count)
     cache = settings.gpu_memory_utilization * hardware.gpu_bytes - weights - _ENGINE_WORKING_BYTES
     parts = {"weights": weights, "KV cache": max(0, cache), "temporary": _ENGINE_WORKING_BYTES}
     is_starved = cache < config.policy.max_total_sequence_length * token_bytes
-    return _EnginePlan(parts, is_starved, count, 1, is_colocated)
+    return _EnginePlan(parts, is_starved, count, 0, is_colocated)
 
 
 def make_plan(config: RunConfig, model: ModelSizes, hardware: Hardware, steps: int | None) -> Plan:
@@ -131,10 +132,11 @@ def make_plan(config: RunConfig, model: ModelSizes, hardware: Hardware, steps: i
     else:
         throughout["workers"] = hardware.per_node * sum(training.values()) + in_host_memory
         throughout["engines"] = engine.on_first_node * sum(engine.parts.values())
+    streamed = 4 * max([model.root_weights, *model.layer_weights])  # the most that is read or gathered at once
     phases = {
-        "load": engine.readers * 4 * model.weights,
+        "load": max(engine.readers * 4 * model.weights, streamed),
         "save": checkpoint_bytes(config, model) * hardware.per_node / hardware.workers,
-        "export": export_bytes(config, model),
+        "export": min(export_bytes(config, model), SHARD_BYTES + streamed),
     }
     return Plan(
         hardware=hardware,

@@ -9,6 +9,7 @@ import pytest
 
 from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.cli import main
+from nemo_rl_lite.runner import planning
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.shipped import CONFIGS
 from tests.simulated_gpu.models import MODELS, save_config
@@ -44,7 +45,8 @@ def test_the_parts_are_what_arithmetic_gives_and_nothing_is_written(plan, tmp_pa
     parts, whole = result["parts_gib"], QWEN_8B_WEIGHTS / GIB
     expected = {"weights": 4 * whole / 8, "gradients": 4 * whole / 8, "optimizer": 8 * whole / 8, "reference": 0}
     assert {name: parts["training"][name] for name in expected} == pytest.approx(expected, abs=1e-3)
-    phases = {"load": 4 * whole, "save": 12 * whole, "export": 4 * whole}
+    root = (2 * 151936 + 1) * 4096 / GIB
+    phases = {"load": 4 * root, "save": 12 * whole, "export": 5e9 / GIB + 4 * root}
     assert {name: parts["host"][name] for name in phases} == pytest.approx(phases, abs=1e-3)
     assert result["disk_gib"] == pytest.approx((3 * 12 + 4) * whole, abs=1e-3)
     assert result["gpu_peak_gib"] == pytest.approx(sum(parts["training"].values()), abs=1e-2)
@@ -54,7 +56,13 @@ def test_the_parts_are_what_arithmetic_gives_and_nothing_is_written(plan, tmp_pa
 
 
 @pytest.mark.parametrize("size", sorted(path.stem for path in CONFIGS.glob("size/*.yaml")))
-def test_a_recipe_names_the_host_memory_that_its_hungriest_algorithm_needs(plan, size):
+def test_a_recipe_names_the_host_memory_that_its_hungriest_algorithm_needs(plan, size, monkeypatch):
+    def measure_once(*arguments, measure=planning.measure_model):
+        measured[:] = measured or [measure(*arguments)]  # host memory does not depend on what the algorithm changes
+        return measured[0]
+
+    measured = []
+    monkeypatch.setattr(planning, "measure_model", measure_once)
     needed = max(plan(algorithm, size)["host_peak_gib"] for algorithm in SCHEMAS)
     (named,) = re.findall(r"(\d+) GiB of host memory", (CONFIGS / f"size/{size}.yaml").read_text())
     assert needed <= int(named) <= needed + 10
