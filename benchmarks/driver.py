@@ -81,7 +81,7 @@ class IdleWorkers(WorkerGroup[RefitWorker]):
             pickle.dumps(arguments, protocol=5)
             packs = [pack for pack in arguments[0] if not pack.is_filler]
             self.scored_tokens += sum(len(pack.targets) for pack in packs)
-            shares.append(Shares({"loss": [0.0] * len(packs)}, {}, {}, []))
+            shares.append(Shares({"loss": [0.0] * len(packs)}, {}, {}, [], None))
         return lambda: shares
 
 

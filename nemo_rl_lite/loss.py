@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Generic
 
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.ops.logprobs import TokenLogprobs
@@ -14,18 +16,25 @@ OLD_LOGPROBS = "old_logprobs"
 
 REFERENCE_GAP = "ref_logprob_max_abs_diff"
 
+Scores = TypeVar("Scores", default=TokenLogprobs)  # the output of the algorithm's head
+
+
+def filtered_logprobs(scores: Any) -> Tensor:
+    """Returns them without a gradient. A head that gives no logprobs has none."""
+    return scores.filtered.detach() if hasattr(scores, "filtered") else scores[0].new_empty(0)
+
 
 @dataclass(frozen=True)
-class LossInput:
+class LossInput(Generic[Scores]):
     pack: Pack
-    scores: TokenLogprobs
+    scores: Scores
     reference_logprobs: Tensor | None  # unfiltered; None if the run has no reference
     first_logprobs: Tensor  # the filtered logprobs before the batch's first update, with no gradient
     totals: Totals
 
     @classmethod
-    def of(cls, pack: Pack, scores: TokenLogprobs, totals: Totals) -> "LossInput":
-        old_logprobs = pack.values.get(OLD_LOGPROBS, scores.filtered.detach())
+    def of(cls, pack: Pack, scores: Scores, totals: Totals) -> "LossInput[Scores]":
+        old_logprobs = pack.values.get(OLD_LOGPROBS, filtered_logprobs(scores))
         return cls(pack, scores, pack.values.get(REFERENCE_LOGPROBS), old_logprobs, totals)
 
 
@@ -44,7 +53,7 @@ class LossOutput:
         return self.sums | self.maxima | self.token_sums
 
 
-LossFunction = Callable[[LossInput], LossOutput]
+LossFunction = Callable[[LossInput[Any]], LossOutput]
 
 
 def reference_gap(batch: LossInput) -> dict[str, Tensor]:

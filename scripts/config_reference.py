@@ -16,7 +16,8 @@ from nemo_rl_lite.config.schema import AlgorithmSettings
 HEAD = """# Config keys
 
 `make docs` writes this page from the schema in `nemo_rl_lite/config/`. [configuration.md](configuration.md) says how
-keys are set. ALGORITHM stands for `sft`, `dpo`, `kto` or `grpo`. Only GRPO has `policy.generation` and `loss_fn`."""
+keys are set. ALGORITHM stands for `sft`, `dpo`, `kto`, `rm`, `distillation` or `grpo`. Only the last two have
+`policy.generation`. Only GRPO has `loss_fn`, and only distillation `teacher`."""
 
 
 def meaning(section: type[BaseModel], name: str) -> str:

@@ -27,9 +27,16 @@ from nemo_rl_lite.utils.compat.torch_ops import cpu_has_bf16_instructions
 from nemo_rl_lite.workers.meter import matmul_rate
 
 LOSS_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
-COMPARISONS = {"chat": "dpo", "long": "dpo", "sft": "sft", "grpo": "grpo"}  # each part's algorithm
+COMPARISONS = {
+    "chat": "dpo",
+    "long": "dpo",
+    "sft": "sft",
+    "grpo": "grpo",
+    "rm": "rm",
+    "distillation": "distillation",
+}  # each part's algorithm
 PARTS = [*COMPARISONS, "exact", "ray", "scaling", "norm"]
-PHASES = "generation", "reference_forward", "forward", "backward", "optimizer", "refit"
+PHASES = "generation", "reference_forward", "teacher_forward", "forward", "backward", "optimizer", "refit"
 WORDS = "the of and to in is that it was for on are as with they at be this from have or by one had not but"
 
 
@@ -95,10 +102,10 @@ def show_speed(ours: Measurement, peer: Measurement, precision: Precision) -> No
 
 def check_same_work(work: Workload, ours: Measurement, peer: Measurement) -> None:
     """Exits if the losses disagree or, in GRPO, if we skipped a group's backward pass."""
-    if work.algorithm == "grpo":
+    if work.algorithm in ("grpo", "distillation"):
         lengths = " and ".join(f"{run.mean('train/mean_gen_tokens_per_sample'):.0f}" for run in (ours, peer))
         print(f"  the samples differ, so losses are not compared; completions have {lengths} tokens")
-        if any(step["train/zero_variance_groups"] for step in ours.steps):
+        if any(step.get("train/zero_variance_groups") for step in ours.steps):
             raise SystemExit("A group's rewards were all equal, so the two did not do the same work")
         return
     gap = max(abs(a["train/loss"] - b["train/loss"]) for a, b in zip(ours.steps, peer.steps, strict=True))
@@ -191,6 +198,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peer-python", type=Path, required=True, help="the Python of an environment with TRL")
     parser.add_argument("--eager-peer", action="store_true", help="run TRL without torch.compile, which takes minutes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--chat-pairs", type=Path, help="JSON Lines with prompt, chosen and rejected, as messages")
     parser.add_argument("--long-pairs", type=Path, help="likewise, with long prompts")
     parser.add_argument("--questions", type=Path, help="JSON Lines with question and answer, such as GSM8K's")
@@ -221,8 +229,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
             compare_norms()
             continue
         algorithm = COMPARISONS.get(part, "grpo" if part == "exact" else "sft")
-        data = pair_files.get(part, questions)
-        work = Workload(algorithm, arguments.model, data, arguments.steps)
+        data = pair_files.get("long" if part == "rm" else part, questions)
+        work = Workload(algorithm, arguments.model, data, arguments.steps, teacher=arguments.teacher)
         print(f"{part}: {algorithm.upper()} on {data.name}", flush=True)
         if part == "exact":
             compare_samplers(work, scratch / part)

@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 from datasets import Dataset
 from reward import last_number
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
 
 class Recorder(TrainerCallback):
@@ -40,7 +41,7 @@ class Recorder(TrainerCallback):
 
 def as_conversation(example: dict[str, Any], algorithm: str) -> dict[str, Any]:
     """Converts an example to TRL's conversational format."""
-    if algorithm == "dpo":
+    if algorithm in ("dpo", "rm"):
         return {name: example[name] for name in ("prompt", "chosen", "rejected")}
     prompt = [{"role": "user", "content": example["question"]}]
     if algorithm == "sft":
@@ -56,20 +57,33 @@ def reward(prompts: list[Any], completions: list[Any], answer: list[str], **_: A
     ]
 
 
+def load_classifier(name: str, dtype: str) -> Any:
+    """Loads a reward model whose score starts as ours does with the default seed, so that the losses compare."""
+    model = AutoModelForSequenceClassification.from_pretrained(name, dtype=dtype, num_labels=1)
+    noise = torch.randn(model.score.weight.shape, generator=torch.Generator().manual_seed(42))
+    model.score.weight.data.copy_(model.config.initializer_range * noise)
+    return model
+
+
 def train(algorithm: str, model_name: str, dtype: str, data: Path, num_examples: int, settings: dict[str, Any]) -> None:
     """Trains on the file's first examples. `settings` are the arguments of the algorithm's TRL config."""
-    config_class = getattr(trl, f"{algorithm.upper()}Config")
-    trainer_class = getattr(trl, f"{algorithm.upper()}Trainer")
+    name = {"rm": "Reward", "distillation": "Distillation"}.get(algorithm, algorithm.upper())
+    config_class = getattr(trl, f"{name}Config")
+    trainer_class = getattr(trl, f"{name}Trainer")
     lines = data.read_text(encoding="utf-8").splitlines()[:num_examples]
     examples = [as_conversation(json.loads(line), algorithm) for line in lines]
+    load = load_classifier if algorithm == "rm" else AutoModelForCausalLM.from_pretrained
     arguments: dict[str, Any] = {
-        "model": AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype),
+        "model": load(model_name, dtype=dtype),
         "args": config_class(**settings),
         "train_dataset": Dataset.from_list(examples),
         "callbacks": [Recorder(Path(settings["output_dir"], "metrics.jsonl"))],
     }
     if algorithm == "dpo":
         arguments["ref_model"] = AutoModelForCausalLM.from_pretrained(model_name, dtype=dtype)
+    if algorithm == "distillation":
+        teacher = settings["teacher_model_name_or_path"]
+        arguments["teacher_model"] = AutoModelForCausalLM.from_pretrained(teacher, dtype=dtype)
     if algorithm == "grpo":
         arguments["reward_funcs"] = reward
     trainer_class(**arguments).train()

@@ -11,7 +11,7 @@ from measure import Measurement, measure
 from nemo_rl_lite.config.schema import Precision
 
 HERE = Path(__file__).parent
-BATCH_SIZE = 8  # examples a step, in SFT and DPO
+BATCH_SIZE = 8  # examples a step, outside GRPO
 PROMPTS = 4  # a step, in GRPO
 SAMPLES = 8  # for each prompt
 NEW_TOKENS = 128
@@ -22,7 +22,7 @@ LR = 5e-6
 TRL_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 }
-TRL_MICRO_BATCH = {"dpo": 1, "sft": 2, "grpo": 4}
+TRL_MICRO_BATCH = {"dpo": 1, "sft": 2, "grpo": 4, "rm": 1, "distillation": 4}
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Workload:
     data: Path
     steps: int
     precision: Precision = "float32"
+    teacher: str | None = None  # in distillation
 
 
 def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
@@ -60,6 +61,8 @@ def run_ours(work: Workload, folder: Path, *overrides: str) -> Measurement:
         ]
     else:
         settings.append(f"policy.train_global_batch_size={BATCH_SIZE}")
+    if work.algorithm == "distillation":
+        settings += [f"teacher.model_name='{work.teacher}'", f"policy.generation.max_new_tokens={NEW_TOKENS}"]
     command = [sys.executable, "-m", "nemo_rl_lite.cli", work.algorithm, *settings, *overrides]
     return measure(command, folder, {})
 
@@ -92,6 +95,14 @@ def run_trl(work: Workload, folder: Path, python: Path, **changes: Any) -> Measu
             "shuffle_dataset": False,
         }
         num_examples = work.steps * PROMPTS
+    elif work.algorithm == "distillation":
+        settings |= {
+            "teacher_model_name_or_path": work.teacher,
+            "max_completion_length": NEW_TOKENS,
+            "beta": 1,  # the reverse KL
+            "shuffle_dataset": False,
+        }
+        num_examples = work.steps * BATCH_SIZE
     else:
         settings |= {"max_length": MAX_LENGTH, "train_sampling_strategy": "sequential"}
         num_examples = work.steps * BATCH_SIZE

@@ -26,6 +26,7 @@ from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.ops.attention.paged import CPU_PAGE_TOKENS
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.rollout.diagnosis import explain, split_error
+from nemo_rl_lite.rollout.episodes import Episode
 from nemo_rl_lite.rollout.exactness import probe_sampler
 from nemo_rl_lite.rollout.prompts import PromptBuilder
 from nemo_rl_lite.rollout.replay import count_expert_layers, probe_routes
@@ -142,9 +143,7 @@ class OnPolicyAlgorithm(Algorithm[Config]):
     def _probe(self) -> str | None:
         """Compares the sampler's logprobs with the trainer's on a few tokens. Returns how they differ, if they do."""
         gaps = probe_sampler(self.policy, self.sampler, self.sampling, self.job.max_length)
-        if self.sampler.colocated:
-            self.refit(version=0)  # which wakes the engines
-            self._stop_if_mismatched()
+        self.wake_sampler(version=0)
         differing = int(gaps.count_nonzero())
         if differing:
             return f"{differing} of a probe's {len(gaps)} logprobs differ from the trainer's, by up to {gaps.max():.2g}"
@@ -183,16 +182,33 @@ class OnPolicyAlgorithm(Algorithm[Config]):
         self.mismatched = self.sampler.refit(version, in_flight)
         return time.perf_counter() - started
 
+    def wake_sampler(self, version: int) -> None:
+        """Gives shared GPUs back to the engines, after the policy has run between steps."""
+        if self.sampler.colocated:
+            self.refit(version)
+            self._stop_if_mismatched()
+
+    def sampler_metrics(self) -> Metrics:
+        must_be_exact = self.is_exact and not self.config.overlaps_sampling
+        return {"refit_mismatched_tensors": len(self.mismatched), "sampler_must_be_exact": int(must_be_exact)}
+
     def validate(self, step: int, examples: Sequence[Prompt]) -> Metrics:
+        return self.validation_metrics(self.sample_validation(step, examples))
+
+    def sample_validation(self, step: int, examples: Sequence[Prompt]) -> list[list[Episode]]:
+        """Samples a group of episodes for each example, and saves their texts."""
         count = self._settings.num_val_generations_per_prompt
         plan = RolloutPlan("Validation", (step,), examples, count, self.sampling if count > 1 else GREEDY, step)
         groups = run_until(self.rollouts.run(plan))
-        episodes = [episode for group in groups for episode in group]
-        samples = logged_samples(groups, len(episodes), self.job.encoder)
+        samples = logged_samples(groups, sum(map(len, groups)), self.job.encoder)
         if self.job.evaluates:
             say(f"Completions: {save_evaluated_samples(self.job.folder, self.config.algorithm, samples)}")
         else:
             self.job.folder.log_validation_samples(step, samples)
+        return groups
+
+    def validation_metrics(self, groups: list[list[Episode]]) -> Metrics:
+        episodes = [episode for group in groups for episode in group]
         first_reward = next(iter(self.rollouts.rewards.names), None)
         return episode_metrics(episodes) | accuracy_metrics(groups, first_reward) | {"num_valid_samples": len(episodes)}
 

@@ -28,9 +28,11 @@ def _register_builtin(schema: str, algorithm: str) -> None:
     )
 
 
+_register_builtin("distillation.config:DistillationConfig", "distillation.algorithm:Distillation")
 _register_builtin("dpo.config:DPOConfig", "dpo.algorithm:DPO")
 _register_builtin("grpo.config:GRPOConfig", "grpo.algorithm:GRPO")
 _register_builtin("kto.config:KTOConfig", "kto.algorithm:KTO")
+_register_builtin("rm.config:RMConfig", "rm.algorithm:RM")
 _register_builtin("sft.config:SFTConfig", "sft.algorithm:SFT")
 
 BUILT_IN = frozenset(SCHEMAS)

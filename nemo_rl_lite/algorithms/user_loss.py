@@ -36,7 +36,7 @@ def users_loss(
         raise RunError(f"{label} failed: {describe_failure(error, function)}") from error
     own = given if isinstance(given, LossOutput) else LossOutput(given)
     _check_scalars(label, own)
-    if batch.scores.logprobs.requires_grad and not own.loss.requires_grad:
+    if any(field.requires_grad for field in batch.scores) and not own.loss.requires_grad:
         raise RunError(f"{label} gave a loss that does not depend on batch.scores")
     taken = own.metrics.keys() & {"loss", *standard.metrics}
     if taken:

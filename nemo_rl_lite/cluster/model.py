@@ -22,6 +22,7 @@ from nemo_rl_lite.model.expert_settings import check_expert_settings
 from nemo_rl_lite.model.heads import LOGPROBS, Head, LogprobHead
 from nemo_rl_lite.model.pretrained import absolute_name, load_model_config
 from nemo_rl_lite.model.routing.load import routing_metrics
+from nemo_rl_lite.model.score import refuse_classifier
 from nemo_rl_lite.model.transforms.fp8_scaling import ROLES
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.packing import CHUNK_PACKS, Packs, plan_packs
@@ -104,6 +105,8 @@ class Model:
         self.report = report
         self.reference: Model | None = None
         self._inputs: dict[str, str] = {}
+        self._head: Head[Any] | None = None
+        self._teacher: str | None = None
         self._replica_size = config.dtensor_cfg.tensor_parallel_size * config.dtensor_cfg.context_parallel_size
         self._packing_seconds = 0.0
         self._planned: deque[_PlannedBatch] = deque(maxlen=2)  # this step's and the next one's
@@ -113,6 +116,20 @@ class Model:
 
         Both models then run the same packs, which is what makes their logprobs equal bitwise for equal weights.
         """
+        self._check_packs_alike(other)
+        self._inputs[key] = other.name
+
+    def train_with(self, head: Head[Any], teacher: "Model | None" = None) -> None:
+        """Makes every loss get this head's outputs, and not plain logprobs. A `teacher` runs the same packs."""
+        self._head = head
+        if teacher:
+            self._check_packs_alike(teacher)
+            self._teacher = teacher.name
+
+    def _prepared(self, groups: Sequence[Group]) -> list[Group]:
+        return list(map(self._head.prepare, groups)) if self._head else list(groups)
+
+    def _check_packs_alike(self, other: "Model") -> None:
         packs_alike = other._replica_size == self._replica_size
         packs_alike = packs_alike and other.report.shares_prompts == self.report.shares_prompts
         if other.workers is not self.workers or not packs_alike:
@@ -120,7 +137,6 @@ class Model:
                 f"{other.config.model_name} cannot serve as the {other.name} of {self.config.model_name}: "
                 "the two differ in their parallelism, or in whether they can share prompts within a micro-batch"
             )
-        self._inputs[key] = other.name
 
     def plan_ahead(self, groups: Sequence[Group], without_gradient: Collection[int] = ()) -> None:
         """Makes the packs for a later call on these very groups. It may run in a thread, while the workers are busy."""
@@ -184,7 +200,7 @@ class Model:
 
     def evaluate(self, groups: Sequence[Group], loss_fn: LossFunction, sampling: Sampling = PLAIN) -> Metrics:
         """Returns the loss and its metrics, with no backward pass."""
-        groups = list(groups)
+        groups = self._prepared(groups)
         return self._run_batch(groups, self._plan(groups), loss_fn, sampling, backward=False, keep_as=None).metrics
 
     def with_logprobs(self, groups: Sequence[Group], key: str, sampling: Sampling) -> list[Group]:
@@ -205,7 +221,7 @@ class Model:
         With `keep_as`, the returned groups hold this pass's logprobs under that key, and the attached models' too.
         The groups at the indices `without_gradient` count in the loss and its metrics, but get no backward pass.
         """
-        groups = list(groups)
+        groups = self._prepared(groups)
         plan = self._plan(groups, without_gradient)
         return self._run_batch(groups, plan, loss_fn, sampling, backward=True, keep_as=keep_as)
 
@@ -219,7 +235,9 @@ class Model:
         keep_as: str | None,
     ) -> BatchResult:
         inputs = {key: name for key, name in self._inputs.items() if key not in groups[0].values}
-        request = BatchRequest(loss_fn, Totals.of(groups), backward, sampling, inputs, keep_as)
+        request = BatchRequest(
+            loss_fn, Totals.of(groups), backward, sampling, inputs, keep_as, self._head, self._teacher
+        )
         shares = []
         kept: dict[str, dict[Member, torch.Tensor]] = defaultdict(dict)
         for packs, share in self._run(RefitWorker.run_batch, plan, self.name, request):
@@ -314,13 +332,17 @@ def load_model(
     trainable: bool = True,
     terminator_ids: Sequence[int] = (),
     batch_invariant: bool = False,
+    scores: Collection[int] | None = None,
 ) -> Model:
     """Loads a model beside those that the workers hold. FP8 measures its first scales on `sample`.
 
     A `reference` is a frozen copy of its first weights, attached to it. Load frozen models before the trained one,
-    which fits its activations to the GPU memory that is then free.
+    which fits its activations to the GPU memory that is then free. With `scores`, the tokens that end a conversation,
+    it is loaded as a reward model.
     """
     model_config = load_model_config(config.model_name, revision=config.revision)
+    if scores is None:
+        refuse_classifier(model_config, f"the {name}", config.model_name)
     check_sizes(config.dtensor_cfg, model_config, workers.per_node)
     check_expert_settings(config, model_config, workers.size, trainable)
     say("Loading the weights, and checking the patched model against the stock one")
@@ -329,7 +351,14 @@ def load_model(
         tokenizer = tokenizer.model_copy(update={"name": absolute_name(tokenizer.name)})
     config = config.model_copy(update={"model_name": absolute_name(config.model_name), "tokenizer": tokenizer})
     request = LoadRequest(
-        name, config, seed, trainable, reference, terminator_ids=terminator_ids, batch_invariant=batch_invariant
+        name,
+        config,
+        seed,
+        trainable,
+        reference,
+        terminator_ids=terminator_ids,
+        batch_invariant=batch_invariant,
+        scores=scores,
     )
     report = workers.call(RefitWorker.load, request)[0]
     for note in report.notes:

@@ -22,6 +22,8 @@ OurField = Literal[
 ]
 SpecialTokens = Literal["auto", "text", "parse"]
 
+ScoredTurns = Literal["auto", "all", "last"]
+
 
 class DataSource(Section):
     data_path: Name | Annotated[list[Name], Field(min_length=1)] | None = None

@@ -6,11 +6,11 @@ _PACKS = "examples are always packed; policy.sequence_packing.train_mb_tokens si
 
 # Advice by a pattern of keys. A pattern also covers all keys below it. The first that matches wins.
 NEMO_RL = {
-    r"(dpo|sft|kto|grpo)\.(val_batches|max_val_samples)": (
+    r"(dpo|sft|kto|rm|distillation|grpo)\.(val_batches|max_val_samples)": (
         "the whole validation set is scored; size it with data.validation_fraction"
     ),
-    r"(dpo|sft|kto|grpo)\.val_(global_|micro_)?batch_size": _PACKS,
-    r"(dpo|sft|kto|grpo)\.val_at_end": "drop it: the last step is always validated",
+    r"(dpo|sft|kto|rm|distillation|grpo)\.val_(global_|micro_)?batch_size": _PACKS,
+    r"(dpo|sft|kto|rm|distillation|grpo)\.val_at_end": "drop it: the last step is always validated",
     r"dpo\.preference_loss": "use dpo.loss_type",
     r"grpo\.async_grpo\.\w+": "drop it: max_trajectory_age_steps and in_flight_weight_updates are the only options",
     r"grpo\.batch_multiplier": "grpo.dynamic_sampling_max_gen_batches bounds the extra sampling",

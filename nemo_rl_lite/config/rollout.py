@@ -1,6 +1,6 @@
 """The keys of an algorithm that samples episodes and rewards them. docs/grpo.md explains them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -33,6 +33,8 @@ class JudgeConfig(Section):
 
 
 class RolloutSettings(AlgorithmSettings):
+    needs_rewards: ClassVar[bool] = True
+
     rewards: list[Name] = ["math"]
     """A list of `math`, `exact_match`, `format`, `judge`, `model:NAME`, registered names and `file.py:function`."""
     reward_weights: list[Number] | None = None
@@ -64,6 +66,10 @@ class RolloutSettings(AlgorithmSettings):
     """Completions of each validation prompt. One is greedy; several are sampled, and give pass@k."""
 
     @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards or self.agent or self.environment)
+
+    @property
     def turn_limit(self) -> int:
         is_unset = self.max_rollout_turns == 1 and (self.tools or self.agent)
         return DEFAULT_TURNS if is_unset else self.max_rollout_turns
@@ -81,7 +87,7 @@ class RolloutSettings(AlgorithmSettings):
             raise ValueError("an environment and a max_rollout_turns above 1 need each other; set both or neither")
         if self.agent and (self.tools or self.environment):
             raise ValueError("an agent runs its own tools and turns; drop tools and environment, or the agent")
-        if not (self.rewards or self.agent or self.environment):
+        if self.needs_rewards and not self.has_rewards:
             raise ValueError("rewards is empty, and there is no agent or environment to give one")
         if "judge" in self.rewards and not (self.judge.base_url and self.judge.model):
             raise ValueError("the reward judge needs judge.base_url and judge.model")

@@ -171,6 +171,15 @@ class PolicyConfig(Section):
         return self.tokenizer.revision or (None if self.tokenizer.name else self.revision)
 
 
+class TeacherConfig(Section):
+    model_name: Name | None = None
+    """A hub id or a folder, of a model with the student's vocabulary."""
+    revision: Name | None = None
+    """Its branch, tag or commit on the hub; null is the latest when the run begins."""
+    offloaded: bool = False
+    """Keep its weights in host memory, and bring a layer at a time to the GPU."""
+
+
 class CheckpointingConfig(Section):
     enabled: bool = True
     """Save resumable state. See docs/checkpoints.md."""
@@ -276,6 +285,11 @@ class RunConfig(Section):
     def reference(self) -> Reference:
         """Where the workers hold a reference during training, if they do."""
         return "resident" if self.reference_settings else None
+
+    @property
+    def teacher_settings(self) -> TeacherConfig | None:
+        """Those of a further frozen model that the workers hold, if they do."""
+        return None
 
     @property
     def generation(self) -> GenerationConfig | None:

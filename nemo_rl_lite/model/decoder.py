@@ -81,5 +81,5 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns (tokens, vocabulary), in fp32."""
         with batch_invariant(self.device):
-            weight, bias, transform, _ = self.lm.unembedding()
+            weight, bias, transform, *_ = self.lm.unembedding()
             return head_logits(hidden, weight, bias, transform)

@@ -128,11 +128,13 @@ def _write(model: PreTrainedModel, layers: Iterator[dict[str, Tensor]], dtype: t
         save_settings(original, model, dtype, folder)
         write_weight_files(folder, original_tensors(original, layers))
         return
-    model.config.dtype = dtype
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+    config = getattr(model, "score_config", model.config)
+    config.dtype = dtype
+    if config is model.config:
+        config.architectures = [type(model).__name__]
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+    config.save_pretrained(folder)
     write_weight_files(folder, (item for layer in layers for item in as_in_checkpoint(model, layer).items()))
 
 

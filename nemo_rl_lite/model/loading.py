@@ -4,6 +4,7 @@ The first rank probes the stock model with lazy weights, and only it needs the f
 model, and fills it with the weights that the first reads and broadcasts, one at a time.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from nemo_rl_lite.model.pretrained import (
     unreadable_weights,
 )
 from nemo_rl_lite.model.probe import Probe, build_logprob_model
+from nemo_rl_lite.model.score import SCORE, classifier_config, first_score, tie_head
 from nemo_rl_lite.model.towers import build_on_meta, is_multimodal
 from nemo_rl_lite.model.transforms.lora import add_adapters
 from nemo_rl_lite.model.transforms.tensor_plan import read_plan
@@ -61,6 +63,7 @@ class ModelSpec:
     skipping_obstacle: str | None  # why the last layer must run at every token
     probe: Probe
     notes: list[str]
+    score_config: PreTrainedConfig | None = None  # of its export, if it is a reward model
 
     def empty_model(self) -> LogprobModel:
         """Builds the stock model, with its weights on the meta device."""
@@ -80,11 +83,16 @@ def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
-def _open(config: PolicyConfig, has_new_tokens: bool) -> tuple[PreTrainedModel, dict[str, Any], list[str]]:
+def _open(
+    config: PolicyConfig, has_new_tokens: bool, is_scoring: bool
+) -> tuple[PreTrainedModel, dict[str, Any], list[str]]:
     """Opens the stock model with lazy weights, if it can. Also returns its `attributes` and what to tell the user."""
     name = config.model_name
     revision = config.revision
     model_config = load_model_config(name, revision=revision)
+    if is_scoring:  # a reward model's files have no head
+        model_config.tie_word_embeddings = True
+        model_config.get_text_config().tie_word_embeddings = True
     try:
         files = WeightFiles(weight_paths(name, revision, model_config))
         if Path(name, ADAPTER_CONFIG_NAME).exists():
@@ -106,8 +114,11 @@ def _open(config: PolicyConfig, has_new_tokens: bool) -> tuple[PreTrainedModel, 
     attributes = {}
     if is_multimodal(model_config):
         match_conversions_to_files(model, {used: files.meta[used] for used in names_in_use(model)})
-        attributes[ORIGINAL] = Original.find(name, revision, files, has_new_tokens)
-        notes.append(describe_frozen(model, files))
+        if is_scoring:
+            notes.append("Towers: left out, since a reward model reads only text")
+        else:
+            attributes[ORIGINAL] = Original.find(name, revision, files, has_new_tokens)
+            notes.append(describe_frozen(model, files))
     return model, attributes | attributes_set_by_loading(model), notes
 
 
@@ -124,9 +135,11 @@ def _read_into_memory(model: PreTrainedModel, with_tables: bool) -> None:
         assign(model, name, read(buffer).clone())
 
 
-def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]]:
+def _read(config: PolicyConfig, seed: int, scores: Collection[int] | None) -> tuple[ModelSpec, dict[str, Tensor]]:
     spellings = new_tokens(config)
-    stock, attributes, reading_notes = _open(config, bool(spellings))
+    stock, attributes, reading_notes = _open(config, bool(spellings), scores is not None)
+    if scores is not None:
+        tie_head(stock)
     _read_into_memory(stock, with_tables=bool(spellings))
     add_token_rows(stock, spellings)
     lm, notes, probe = build_logprob_model(stock, config.max_total_sequence_length)
@@ -143,21 +156,27 @@ def _read(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]
         skipping_obstacle=probe.skipping_obstacle(lm),
         probe=probe,
         notes=reading_notes + notes,
+        score_config=None if scores is None else classifier_config(model, scores),
     )
     add_adapters(lm, config, seed, torch.device("cpu"))
     weights = {name: weight.detach() for name, weight in lm.named_parameters(remove_duplicate=False)}
+    if scores is not None:
+        files = WeightFiles(weight_paths(config.model_name, config.revision, model.config))
+        weights[f"model.{SCORE}"] = first_score(model, files, seed)
     for module in lm.modules():  # reference cycles may keep them alive, and they must not keep the weights
         parameter_table(module).clear()
     return spec, weights
 
 
-def read_on_first_rank(config: PolicyConfig, seed: int) -> tuple[ModelSpec, dict[str, Tensor]]:
+def read_on_first_rank(
+    config: PolicyConfig, seed: int, scores: Collection[int] | None = None
+) -> tuple[ModelSpec, dict[str, Tensor]]:
     """Reads and probes a model. Every rank must call this, and gets the spec or the error; the first gets weights."""
     outcome: list[Any] = [None]
     weights: dict[str, Tensor] = {}
     if dist.get_rank() == 0:
         try:
-            outcome[0], weights = _read(config, seed)
+            outcome[0], weights = _read(config, seed, scores)
         except ReportedError as error:
             outcome[0] = error
     dist.broadcast_object_list(outcome)

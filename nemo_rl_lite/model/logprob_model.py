@@ -82,8 +82,9 @@ class LogprobModel(nn.Module):
                 return self._run(pack, head, None, read)
         same_targets = head.reads_vocabulary and self.softmax is not WHOLE
         shard = PackShard.of(pack, dims, self.sequence_parallel, same_targets)
+        context_mesh = dims.cp if dims.cp.size() > 1 else None
         with self._routing(pack, shard.tokens):
-            output = self._run(shard, head, dims.cp if dims.cp.size() > 1 else None, read)
+            output = self._run(shard, head.for_targets(shard.target_indices), context_mesh, read)
         return shard.gather(output, pack)
 
     def _routing(self, pack: Pack, tokens: range) -> AbstractContextManager[None]:
@@ -122,7 +123,8 @@ class LogprobModel(nn.Module):
         weight = output_layer.weight
         if self.rounding != self.compute:
             weight = weight.to(self.rounding)
-        return Unembedding(weight, output_layer.bias, self.transform, self.softmax)
+        score = self.model.score.weight[0] if hasattr(self.model, "score") else None
+        return Unembedding(weight, output_layer.bias, self.transform, self.softmax, score)
 
     def as_computed(self, weight: Tensor) -> Tensor:
         """Casts a weight to what the forward pass multiplies by."""

@@ -23,7 +23,7 @@ from nemo_rl_lite.model.transforms import attention
 from nemo_rl_lite.model.transforms.experts import patch_experts
 from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.norms import patch_norms
-from nemo_rl_lite.ops.logprobs import LogitTransform, TokenLogprobs
+from nemo_rl_lite.ops.logprobs import LogitTransform, LogprobsWithEntropy, TokenLogprobs
 from nemo_rl_lite.utils.compat.torch import mutation_count
 from nemo_rl_lite.utils.compat.transformers import attention_implementation
 from nemo_rl_lite.utils.errors import InputError, summarize
@@ -35,7 +35,9 @@ BF16_TOLERANCE = 0.1  # a wrong split is off by about the deviation itself
 class _ReadingHead(LogprobHead):
     """Reads a lazy output layer for one call. Our kernels take it by address, which would keep it in memory."""
 
-    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TokenLogprobs:
+    def __call__(
+        self, hidden: Tensor, targets: Tensor, unembedding: Unembedding
+    ) -> TokenLogprobs | LogprobsWithEntropy:
         return super().__call__(hidden, targets, unembedding._replace(weight=read(unembedding.weight).detach()))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from nemo_rl_lite.model.score import is_classifier
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 Conversation = list[dict[str, Any]]
@@ -19,8 +20,7 @@ def check_reward_model(key: str, name: str) -> None:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
         raise InputError(f"{key}: {name!r} is no folder or readable hub id of a model: {summarize(error)}") from None
-    is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
-    if not is_classifier or config.num_labels != 1:
+    if not is_classifier(config) or config.num_labels != 1:
         raise InputError(f"{key}: {name!r} is not a reward model, which is a sequence classifier with one label")
     if not (tokenizer.chat_template or tokenizer.sep_token):
         raise InputError(f"{key}: {name!r} has no chat template, so it is not known how it reads a conversation")

@@ -27,6 +27,13 @@ class TokenLogprobs(NamedTuple):
         return TokenLogprobs(self.logprobs.detach(), self.filtered.detach(), self.missed.detach())
 
 
+class LogprobsWithEntropy(NamedTuple):
+    logprobs: Tensor
+    filtered: Tensor
+    missed: Tensor
+    entropy: Tensor  # of the whole distribution, at the sampling temperature
+
+
 @dataclass(frozen=True)
 class LogitTransform:
     """A model's transform of its head's output: softcap * tanh(scale * logits / softcap)."""
@@ -78,12 +85,52 @@ def apply_temperature(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits if sampling.temperature == 1 else logits / sampling.temperature
 
 
-def _softcap_derivative(logits: Tensor, softcap: float | None) -> Tensor | None:
+def softcap_derivative(logits: Tensor, softcap: float | None) -> Tensor | None:
     """Computes 1 - tanh^2 from logits that are already softcapped."""
     if softcap is None:
         return None
     tanh = logits / softcap
     return tanh.square_().neg_().add_(1)
+
+
+def _entropy(logits: Tensor, softmax: Softmax) -> Tensor:
+    logprobs = logits - softmax.log_normalizer(logits)[:, None]
+    return -softmax.total(logprobs.exp().mul_(logprobs))
+
+
+def _entropy_gradient(logits: Tensor, d_entropy: Tensor, softmax: Softmax) -> Tensor:
+    """Computes d_entropy * -p * (log p + entropy)."""
+    logprobs = logits - softmax.log_normalizer(logits)[:, None]
+    probabilities = logprobs.exp()
+    entropy = -softmax.total(probabilities * logprobs)
+    return logprobs.add_(entropy[:, None]).mul_(probabilities).mul_(-d_entropy[:, None])
+
+
+class HeadGradients:
+    """Turns the logits' gradient, a chunk at a time, into those of the head's inputs. The weight's adds up in fp32."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, trains_weight: bool) -> None:
+        self.weight = weight.to(hidden.dtype)
+        self._hidden = hidden
+        self._parameter_dtype = weight.dtype
+        self._d_hidden = torch.empty_like(hidden)
+        self._d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if trains_weight else None
+        self._d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+
+    def add(self, chunk: slice, d_logits: Tensor, softcap_derivative: Tensor | None) -> None:
+        if softcap_derivative is not None:
+            d_logits.mul_(softcap_derivative)
+        if self._d_bias is not None:
+            self._d_bias += d_logits.sum(0)
+        d_logits = d_logits.to(self.weight.dtype)
+        self._d_hidden[chunk] = matmul(d_logits, self.weight)
+        if self._d_weight is not None:
+            matmul(d_logits.T, self._hidden[chunk], add_to=self._d_weight)
+
+    def results(self) -> tuple[Tensor | None, ...]:
+        """Returns the gradients of the hidden states, the weight and the bias."""
+        of_parameters = (self._d_weight, self._d_bias)
+        return self._d_hidden, *(None if own is None else own.to(self._parameter_dtype) for own in of_parameters)
 
 
 class _HeadFunction(torch.autograd.Function):
@@ -97,10 +144,12 @@ class _HeadFunction(torch.autograd.Function):
         transform: LogitTransform,
         sampling: Sampling,
         softmax: Softmax,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        has_entropy: bool,
+    ) -> tuple[Tensor, ...]:
         logprobs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         filtered = hidden.new_zeros(len(hidden), dtype=torch.float32)
         cutoffs = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        entropy = hidden.new_zeros(len(hidden) if has_entropy else 0, dtype=torch.float32)
         missed = torch.zeros_like(targets, dtype=torch.bool)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.plain = []
@@ -118,6 +167,8 @@ class _HeadFunction(torch.autograd.Function):
                 ctx.filtered.append(softmax.logprobs(filtered_logits, chunk_targets))
                 filtered[chunk] = ctx.filtered[-1][0]
                 del filtered_logits
+            if has_entropy:
+                entropy[chunk] = _entropy(logits, softmax)
             ctx.plain.append(softmax.logprobs(logits, chunk_targets))
             logprobs[chunk] = ctx.plain[-1][0]
             del logits  # or two chunks would be in memory at once
@@ -126,53 +177,41 @@ class _HeadFunction(torch.autograd.Function):
         ctx.sampling = sampling
         ctx.cutoffs = cutoffs
         ctx.softmax = softmax
-        return logprobs, filtered, missed
+        ctx.has_entropy = has_entropy
+        return logprobs, filtered, missed, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        d_logprobs, d_filtered, _ = grads
+        d_logprobs, d_filtered, _, d_entropy = grads
         hidden, weight, bias, targets = ctx.saved_tensors
         transform = ctx.transform
         sampling = ctx.sampling
         softmax = ctx.softmax
         scale = transform.scale / sampling.temperature
-        d_hidden = torch.empty_like(hidden)
-        d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        parameter_dtype = weight.dtype
-        weight = weight.to(hidden.dtype)
+        gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad[1])
         # If only the matmuls read d_logits, the kernel can write it in their dtype.
-        only_matmuls_follow = not sampling.filters and transform.softcap is None and bias is None
-        d_dtype = weight.dtype if only_matmuls_follow else torch.float32
+        only_matmuls_follow = not (sampling.filters or ctx.has_entropy) and transform.softcap is None and bias is None
+        d_dtype = hidden.dtype if only_matmuls_follow else torch.float32
 
         for index, chunk in enumerate(head_chunks(hidden, weight)):
-            logits = head_logits(hidden[chunk], weight, bias, transform)
+            logits = head_logits(hidden[chunk], gradients.weight, bias, transform)
             chunk_targets = targets[chunk, None]
-            softcap_derivative = _softcap_derivative(logits, transform.softcap)
+            derivative = softcap_derivative(logits, transform.softcap)
             logits = apply_temperature(logits, sampling)
-            filtered_logits = None
-            if sampling.filters:  # first, since `gradient` may overwrite the logits
-                filtered_logits = softmax.filter(logits, ctx.cutoffs[chunk, None], chunk_targets)
+            others = []  # first, since `gradient` may overwrite the logits
+            if sampling.filters:
+                filtered = softmax.filter(logits, ctx.cutoffs[chunk, None], chunk_targets)
+                d_own = d_filtered[chunk] * scale
+                others.append(softmax.gradient(filtered, chunk_targets, ctx.filtered[index], d_own, d_dtype))
+                del filtered
+            if ctx.has_entropy:
+                others.append(_entropy_gradient(logits, d_entropy[chunk] * scale, softmax))
             d_logits = softmax.gradient(logits, chunk_targets, ctx.plain[index], d_logprobs[chunk] * scale, d_dtype)
-            if filtered_logits is not None:
-                d_logits += softmax.gradient(
-                    filtered_logits, chunk_targets, ctx.filtered[index], d_filtered[chunk] * scale, d_dtype
-                )
-            if softcap_derivative is not None:
-                d_logits.mul_(softcap_derivative)
-            if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(weight.dtype)
-            d_hidden[chunk] = matmul(d_logits, weight)
-            if d_weight is not None:
-                matmul(d_logits.T, hidden[chunk], add_to=d_weight)
-            del logits, d_logits, filtered_logits, softcap_derivative  # or two chunks would be in memory at once
-
-        if d_weight is not None:
-            d_weight = d_weight.to(parameter_dtype)
-        if d_bias is not None:
-            d_bias = d_bias.to(parameter_dtype)
-        return d_hidden, d_weight, d_bias, None, None, None, None
+            while others:
+                d_logits += others.pop()
+            gradients.add(chunk, d_logits, derivative)
+            del logits, d_logits, derivative  # or two chunks would be in memory at once
+        return *gradients.results(), None, None, None, None, None
 
 
 def _check_targets(targets: Tensor, tokens: int, vocabulary: int) -> None:
@@ -189,7 +228,8 @@ def token_logprobs(
     transform: LogitTransform,
     sampling: Sampling = PLAIN,
     softmax: Softmax = WHOLE,
-) -> TokenLogprobs:
+    with_entropy: bool = False,
+) -> TokenLogprobs | LogprobsWithEntropy:
     """Computes the logprob of each token's target. Backward recomputes the logits instead of saving them.
 
     hidden: (tokens, hidden). weight: (vocabulary, hidden). bias: (vocabulary,). targets: (tokens,).
@@ -198,7 +238,10 @@ def token_logprobs(
     if targets.is_cpu:  # on a GPU, the check would make the host wait
         _check_targets(targets, len(hidden), len(weight) * softmax.ranks)
     targets = targets.long().contiguous()
-    logprobs, filtered, missed = _HeadFunction.apply(hidden, weight, bias, targets, transform, sampling, softmax)
+    outputs = _HeadFunction.apply(hidden, weight, bias, targets, transform, sampling, softmax, with_entropy)
+    logprobs, filtered, missed, entropy = outputs
     if not sampling.filters:
         filtered = logprobs
+    if with_entropy:
+        return LogprobsWithEntropy(logprobs, filtered, missed, entropy)
     return TokenLogprobs(logprobs, filtered, missed)

@@ -8,6 +8,7 @@ from torch import Tensor
 from nemo_rl_lite.ops.backends import cpu, cuda, heap, kernel_name
 
 SOURCE = "logprobs.cu"
+DROPPED = -1e30  # a logit with no probability. Unlike -inf, all of a rank's may have it, and two may be subtracted
 
 
 def target_logprobs(logits: Tensor, targets: Tensor) -> Tensor:
@@ -64,6 +65,10 @@ class Softmax:
 
     def log_normalizer(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(1)
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sums each token's values over the vocabulary."""
+        return values.sum(1)
 
     def target_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
         return logits.gather(1, targets)[:, 0]

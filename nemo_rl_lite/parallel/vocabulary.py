@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from nemo_rl_lite.ops.softmax import Softmax, logit_gradient, target_logprobs
+from nemo_rl_lite.ops.softmax import DROPPED, Softmax, logit_gradient, target_logprobs
 from nemo_rl_lite.parallel.collectives import all_gather, all_reduce_sum
-
-_DROPPED = -1e30  # not -inf, since all of one rank's logits may be dropped
 
 
 class SplitSoftmax(Softmax):
@@ -44,6 +42,9 @@ class SplitSoftmax(Softmax):
     def log_normalizer(self, logits: Tensor) -> Tensor:
         return all_gather(logits.logsumexp(1, keepdim=True), self._mesh, 1).logsumexp(1)
 
+    def total(self, values: Tensor) -> Tensor:
+        return all_reduce_sum(values.sum(1), self._mesh)
+
     def target_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
         is_own, places = self._locate(logits, targets)
         return all_reduce_sum(logits.gather(1, places).where(is_own, 0), self._mesh)[:, 0]
@@ -52,7 +53,7 @@ class SplitSoftmax(Softmax):
         is_own, places = self._locate(logits, targets)
         is_dropped = logits < cutoffs
         is_dropped.scatter_(1, places, is_dropped.gather(1, places) & ~is_own)
-        return logits.masked_fill(is_dropped, _DROPPED)
+        return logits.masked_fill(is_dropped, DROPPED)
 
     def logprobs(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         is_own, places = self._locate(logits, targets)

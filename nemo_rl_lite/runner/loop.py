@@ -167,9 +167,15 @@ def _batches(algorithm: Algorithm[Any], steps: range) -> Generator[list[Any], No
 
 def _count_non_finite(job: Job, step: int, result: StepResult, before: int) -> int:
     """Returns how many steps in a row have had a non-finite gradient, or raises if that is too many."""
-    if all(update.was_applied for update in result.updates):
+    total = len(result.updates)
+    skipped = [number for number, update in enumerate(result.updates, start=1) if not update.was_applied]
+    if not skipped:
         return 0
-    say(f"Step {step} was skipped and changed nothing: its gradient is not finite")
+    if len(skipped) == total:
+        say(f"Step {step} was skipped and changed nothing: its gradient is not finite")
+    else:
+        numbers = ", ".join(map(str, skipped))
+        say(f"Step {step} skipped update {numbers} of {total}, for a gradient that is not finite, and applied the rest")
     count = before + 1
     if count >= min(MAX_NON_FINITE_STEPS, job.total_steps):
         raise RunError(f"{count} step(s) in a row had a non-finite gradient; check the lr and the precision")

@@ -7,9 +7,10 @@ from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.generation.builtin.sequence import CACHE_TOKENS
 from nemo_rl_lite.model.dtypes import DTYPES
-from nemo_rl_lite.model.footprint import Footprint
+from nemo_rl_lite.model.footprint import FILLED_SHARE, Footprint
 from nemo_rl_lite.model.sizes import ModelSizes
 from nemo_rl_lite.model.weight_files import SHARD_BYTES
+from nemo_rl_lite.ops.logprobs import GPU_CHUNK_ELEMENTS
 
 GIB = 2**30
 USABLE_SHARE = 0.9  # of a GPU; the rest goes to CUDA's contexts, NCCL and fragmentation
@@ -17,6 +18,7 @@ _CHECKPOINT_BYTES = 12  # for a trained parameter: its weight and two moments, i
 _PROCESS_BYTES = 2 * GIB  # an allowance for a worker's libraries
 _PINNED_EXCESS = 1.5  # torch rounds each pinned block up to a power of two
 _ENGINE_WORKING_BYTES = 2 * GIB  # an allowance for vLLM's activations and CUDA graphs
+_DIVERGENCE_CHUNKS = 2  # of fp32 logits, beyond those that a head without a teacher holds
 
 Parts = dict[str, float]  # in bytes
 
@@ -113,17 +115,36 @@ def _plan_engine(config: RunConfig, generation: GenerationConfig, model: ModelSi
     return _EnginePlan(parts, is_starved, count, 0, is_colocated)
 
 
-def make_plan(config: RunConfig, model: ModelSizes, hardware: Hardware, steps: int | None) -> Plan:
+def _teacher_bytes(config: RunConfig, teacher: ModelSizes | None, workers: int) -> tuple[float, float]:
+    """Returns each worker's shard of a teacher, and what it needs beside that to compare the two heads."""
+    if teacher is None:
+        return 0, 0
+    compute_bytes = DTYPES[config.policy.precision].compute.itemsize
+    shard = (compute_bytes * sum(teacher.layer_weights) + 4 * teacher.root_weights) / workers
+    head = compute_bytes * teacher.head_weights / config.policy.dtensor_cfg.tensor_parallel_size
+    return shard, head + _DIVERGENCE_CHUNKS * 4 * GPU_CHUNK_ELEMENTS
+
+
+def make_plan(
+    config: RunConfig, model: ModelSizes, hardware: Hardware, steps: int | None, teacher: ModelSizes | None = None
+) -> Plan:
     policy = config.policy
-    footprint = Footprint(model, policy, config.reference, hardware.workers, hardware.gpu_bytes or 0)
+    teacher_shard, teacher_bytes = _teacher_bytes(config, teacher, hardware.workers)
+    offloads_teacher = bool(config.teacher_settings and config.teacher_settings.offloaded)
+    if not offloads_teacher:
+        teacher_bytes += teacher_shard
+    left = int((hardware.gpu_bytes or 0) - teacher_bytes / FILLED_SHARE)
+    footprint = Footprint(model, policy, config.reference, hardware.workers, left)
     tokens = max(policy.sequence_packing.train_mb_tokens, config.unsplit_sequences * policy.max_total_sequence_length)
-    training = footprint.peak(tokens)
+    training = footprint.peak(tokens) | ({"teacher": teacher_bytes} if teacher else {})
     engine = _plan_engine(config, config.generation, model, hardware) if config.generation else _EnginePlan()
 
     offloaded = footprint.offloaded
     if engine.is_colocated:
         offloaded = offloaded | {"weights", "optimizer", "reference"}
     in_host_memory = hardware.per_node * sum(footprint.state[name] for name in offloaded)
+    if offloads_teacher or engine.is_colocated:
+        in_host_memory += hardware.per_node * teacher_shard
     throughout: Parts = {"processes": (1 + hardware.per_node + engine.on_first_node) * _PROCESS_BYTES}
     if hardware.gpu_bytes:
         throughout["offloaded"] = _PINNED_EXCESS * in_host_memory

@@ -64,6 +64,14 @@ class Planner:
     def _measure(self, precision: str) -> ModelSizes:
         return measure_model(_changed(self.config.policy, {"precision": precision}), self._model_config)
 
+    @functools.cached_property
+    def _teacher(self) -> ModelSizes | None:
+        teacher = self.config.teacher_settings
+        if teacher is None or teacher.model_name is None:
+            return None
+        model_config = load_model_config(teacher.model_name, "teacher.model_name", teacher.revision)
+        return measure_model(self.config.policy, model_config)
+
     def plan(self, changes: Changes) -> Plan:
         config = _changed(self.config, changes)
         cluster = config.cluster
@@ -75,7 +83,9 @@ class Planner:
         check_sizes(config.policy.dtensor_cfg, self._model_config, placement.workers_per_node)
         check_expert_settings(config.policy, self._model_config, placement.size)
         hardware = Hardware(placement.size, placement.workers_per_node, self._gpu_bytes if on_gpus else None)
-        return make_plan(config, self.sizes(config.policy.precision), hardware, config.schedule.max_num_steps)
+        return make_plan(
+            config, self.sizes(config.policy.precision), hardware, config.schedule.max_num_steps, self._teacher
+        )
 
     def _fits(self, changes: Changes) -> bool:
         try:
@@ -139,6 +149,8 @@ def _as_text(planner: Planner, plan: Plan, advice: list[Changes]) -> str:
     lines = [f"Estimates for {what}, on {hardware.workers} {where}"]
     if config.cluster.gpus_per_node is None:
         lines.append("cluster.gpus_per_node is not set, so one GPU a node is assumed")
+    if config.teacher_settings and not config.teacher_settings.model_name:
+        lines.append("teacher.model_name is not set, so no teacher is counted")
     if model.trace_failure:
         lines.append(f"The activations are a guess, since the model cannot be traced: {model.trace_failure}")
     title = f"A worker, on up to {plan.pack_tokens} tokens at once with {plan.recomputed_layers} layer(s) recomputed"

@@ -38,6 +38,8 @@ def _identity(job: Job) -> dict[str, Any]:
     config = job.config
     lora = config.policy.dtensor_cfg.lora_cfg
     on_experts = ["and experts"] if lora.target_experts else []
+    teacher = config.teacher_settings
+    of_teacher = {"teacher": model_fingerprint(teacher.model_name)} if teacher and teacher.model_name else {}
     return {
         "algorithm": config.algorithm,
         "model": model_fingerprint(config.policy.model_name),
@@ -47,6 +49,7 @@ def _identity(job: Job) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "rows a step": config.examples_per_step,
         "LoRA": [lora.dim, lora.alpha, lora.target_modules, *on_experts] if lora.enabled else None,
+        **of_teacher,
     }
 
 
@@ -88,7 +91,11 @@ def _corrections(job: Job, earlier: Record) -> list[str]:
 
 def _check_same_run(job: Job, earlier: Record, now: Record, where: str) -> None:
     # A fingerprint means nothing to the user, so the message names the keys behind it.
-    keys_behind = {"model": ("policy.model_name",), "training data": (*_DATA_KEYS, *job.config.data_keys)}
+    keys_behind = {
+        "model": ("policy.model_name",),
+        "teacher": ("teacher.model_name",),
+        "training data": (*_DATA_KEYS, *job.config.data_keys),
+    }
     for name, was in earlier["identity"].items():
         value = now["identity"].get(name)
         if value == was:

@@ -24,6 +24,8 @@ def _roles(config: RunConfig) -> dict[str, _Keys]:
         roles["tokenizer"] = _Keys(name_key, "policy.tokenizer.revision")
     if config.reference_settings and config.reference_settings.reference_model_name:
         roles["reference"] = _Keys(f"{config.algorithm}.reference_model_name", None)
+    if config.teacher_settings and config.teacher_settings.model_name:
+        roles["teacher"] = _Keys("teacher.model_name", "teacher.revision")
     return roles
 
 

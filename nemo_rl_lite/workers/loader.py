@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -42,6 +42,7 @@ class LoadRequest:
     reference_name: str = "reference"
     terminator_ids: Sequence[int] = ()  # that it is meant to learn
     batch_invariant: bool = False  # if it can be, for an exact sampler
+    scores: Collection[int] | None = None  # for a reward model, the tokens that end a conversation
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Loader:
     def load(self) -> tuple[dict[str, LoadedModel], LoadReport]:
         request = self._request
         config = self._config
-        self._spec, weights = read_on_first_rank(config, request.seed)
+        self._spec, weights = read_on_first_rank(config, request.seed, request.scores)
         if self._on_gpu:
             sizes = measure_model(config, self._spec.config)
             self._footprint = Footprint(sizes, config, request.reference, dist.get_world_size(), free_gpu_bytes())
@@ -139,6 +140,7 @@ class Loader:
             dtypes=dtypes,
             device=self._dims.device,
             seed=self._request.seed,
+            score_config=self._spec.score_config,
             dims=self._dims,
             offloaded=offloaded,
             skipping_obstacle=self._spec.skipping_obstacle,

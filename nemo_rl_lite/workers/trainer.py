@@ -4,10 +4,11 @@ import functools
 import gc
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,10 +18,10 @@ from torch import Tensor
 from nemo_rl_lite.batch import Pack, Totals
 from nemo_rl_lite.checkpoint.tensors import Reader, checksums_of, file_name
 from nemo_rl_lite.config.schema import PolicyConfig
-from nemo_rl_lite.loss import LossFunction, LossInput, LossOutput
+from nemo_rl_lite.loss import LossFunction, LossInput, LossOutput, filtered_logprobs
 from nemo_rl_lite.model.dtypes import DTYPES
 from nemo_rl_lite.model.export import export_model
-from nemo_rl_lite.model.heads import Head, LogprobHead, Output, map_output
+from nemo_rl_lite.model.heads import DivergenceHead, Head, HiddenHead, LogprobHead, Output, map_output
 from nemo_rl_lite.model.pretrained import quiet_transformers
 from nemo_rl_lite.model.reward_model import Conversation, RewardModel
 from nemo_rl_lite.model.routing.load import RoutingSums
@@ -34,6 +35,7 @@ from nemo_rl_lite.workers.gpu import describe_float32
 from nemo_rl_lite.workers.loaded_model import LoadedModel, OptimizerStep
 from nemo_rl_lite.workers.loader import Loader, LoadReport, LoadRequest, set_numerics
 from nemo_rl_lite.workers.meter import Measurement, Meter
+from nemo_rl_lite.workers.teacher import heads_with_teacher
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class BatchRequest:
     sampling: Sampling = PLAIN
     inputs: Mapping[str, str] = field(default_factory=dict)  # for a key of `Pack.values`, the model that fills it
     keep_as: str | None = None  # a key under which to return the filtered logprobs, beside the inputs
+    head: Head[Any] | None = None  # None gives logprobs under `sampling`
+    teacher: str | None = None  # the model that a `DivergenceHead` compares with
 
 
 @dataclass(frozen=True)
@@ -170,23 +174,38 @@ class TrainerWorker:
             packs = [replace(pack, values={**pack.values, key: output.logprobs}) for pack, output in pairs]
         return packs
 
+    def _heads(self, model: LoadedModel, request: BatchRequest) -> Callable[[Pack], Head[Any]]:
+        """Returns what gives each pack's head, and runs the teacher if there is one."""
+        head = request.head or LogprobHead(request.sampling)
+        teacher = request.teacher
+        if teacher is None:
+            return lambda _: head
+        assert isinstance(head, DivergenceHead)
+
+        def hidden_states(pack: Pack) -> Tensor:
+            return self._timed_forward(teacher, [pack], HiddenHead())[0].states
+
+        return heads_with_teacher(head, model.lm, self.models[teacher].lm, hidden_states)
+
     def run_batch(self, packs: list[Pack], name: str, request: BatchRequest) -> Shares:
         """Computes the loss of each pack, and accumulates its gradient if asked."""
         model = self.models[name]
         if request.backward:
             model.allocate_optimizer_state()
         packs = self._with_inputs(self._on_device(packs), request)
-        head = LogprobHead(request.sampling)
+        head_for = self._heads(model, request)
         tally = _Tally()
         trained = [pack for pack in packs if request.backward and pack.needs_backward]
         untrained = packs[len(trained) :]  # a plan puts them last
         routers = model.lm.routers
         with routers.counting(request.totals.sequences) if routers else nullcontext() as routing:
             with model.casting_once():
-                logprobs = [self._forward_backward(model, pack, head, request, tally) for pack in trained]
-            outputs = self._timed_forward(name, untrained, head) if untrained else []
+                logprobs = [self._forward_backward(model, pack, head_for(pack), request, tally) for pack in trained]
+            # One call casts FP8 weights once for all its packs, but takes one head.
+            runs = [[pack] for pack in untrained] if request.teacher else [untrained] * bool(untrained)
+            outputs = [output for run in runs for output in self._timed_forward(name, run, head_for(run[0]))]
         for pack, output in zip(untrained, outputs, strict=True):
-            logprobs.append(output.filtered)
+            logprobs.append(filtered_logprobs(output))
             if not pack.is_filler:
                 tally.add(request.loss_fn(LossInput.of(pack, output, request.totals)))
 
@@ -199,14 +218,15 @@ class TrainerWorker:
         return Shares(_as_floats(tally.sums), _as_floats(tally.maxima), _as_floats(tally.token_sums), kept, routing)
 
     def _forward_backward(
-        self, model: LoadedModel, pack: Pack, head: LogprobHead, request: BatchRequest, tally: _Tally
+        self, model: LoadedModel, pack: Pack, head: Head[Any], request: BatchRequest, tally: _Tally
     ) -> Tensor:
         """Trains on one micro-batch, and returns its filtered logprobs."""
         with self.meter.phase("forward"):
             scores = model.lm(pack, head)
         self.meter.flops += model.flops.count(pack, backward=True)
         if pack.is_filler:
-            loss = scores.logprobs.sum() * 0  # the other ranks wait for this one's share of every reduction
+            # The other ranks wait for this one's share of every reduction.
+            loss = torch.stack([field.sum() for field in scores if field.requires_grad]).sum() * 0
         else:
             output = request.loss_fn(LossInput.of(pack, scores, request.totals))
             tally.add(output)
@@ -215,7 +235,7 @@ class TrainerWorker:
             model.fp8.scaling.is_recording = not pack.is_filler
         with self.meter.phase("backward"):
             loss.backward()
-        return scores.filtered.detach()
+        return filtered_logprobs(scores)
 
     def step(self, name: str, lr: float) -> OptimizerStep:
         with self.meter.phase("optimizer"):

@@ -1,6 +1,7 @@
 """Whole runs, in process, on the transformers sampler."""
 
 import itertools
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ from safetensors.torch import load_file
 from nemo_rl_lite.algorithms.grpo.algorithm import GRPO
 from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.optimizer import CompensatedAdamW
 from nemo_rl_lite.rollout.episodes import as_groups
 from nemo_rl_lite.utils.errors import InputError, RunError
+from nemo_rl_lite.utils.shipped import CONFIGS
 from nemo_rl_lite.workers.trainer import TrainerWorker
 from tests.support.marks import slow
 from tests.support.oracle import stock_logprobs, stock_model
@@ -111,12 +114,21 @@ def test_no_forward_pass_runs_whose_result_is_known_and_a_prompt_is_computed_onc
     assert {shape[1] for shape in sampled[1:]} == {1}
 
 
-@pytest.mark.parametrize("recipe", ["grpo", "dr_grpo", "dapo", "gspo"])
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in CONFIGS.glob("recipe/*.yaml")))
 def test_each_recipe_trains(run, recipe):
     assert all(
         norm > 0
         for norm in column(run(f"recipe={recipe}", "policy.generation.stop_strings=[a,e,i,o,u,s,t]"), "grad_norm")
     )
+
+
+def test_an_update_that_is_skipped_is_named_and_the_others_count(run, monkeypatch, capsys):
+    norms, gradient_norm = iter([None, math.nan, None]), CompensatedAdamW.gradient_norm
+    monkeypatch.setattr(CompensatedAdamW, "gradient_norm", lambda own: next(norms, None) or gradient_norm(own))
+    run("grpo.updates_per_rollout=3", "grpo.val_at_start=false")
+    said = capsys.readouterr().out
+    assert "Step 1 skipped update 2 of 3, for a gradient that is not finite, and applied the rest" in said
+    assert "changed nothing" not in said
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "mistral", "mixtral", "bamba"])
@@ -279,7 +291,7 @@ def test_a_mismatch_is_on_record_before_it_stops_the_run(run, tmp_path, monkeypa
         (["grpo.max_rollout_turns=2"], "set both or neither"),
         (["grpo.async_grpo.enabled=true", "loss_fn.use_importance_sampling_correction=false"], "older weights"),
         (["policy.generation.temperature=0"], "policy.generation.temperature: should be"),
-        (["recipe=ppo"], "should be one of dapo, dr_grpo, grpo, gspo"),
+        (["recipe=ppo"], "should be one of cispo, dapo, .* gspo"),
         (["grpo.rewards=[math]", "data.train.data_path=rows.jsonl"], r"line \d: 'Paris'"),
         (
             ["grpo.rewards=[math]", "data.train.data_path=rows.jsonl", "data.columns.answer=gold"],

@@ -8,6 +8,7 @@ from nemo_rl_lite.config.schema import DTensorConfig
 from nemo_rl_lite.loss import LossOutput
 from nemo_rl_lite.model.heads import LogprobHead, ScalarHead, TopKHead
 from nemo_rl_lite.model.pretrained import load_model_config
+from nemo_rl_lite.ops.divergence import Divergence
 from nemo_rl_lite.ops.sampling import Sampling
 from nemo_rl_lite.parallel.dims import check_sizes
 from nemo_rl_lite.utils.errors import InputError
@@ -16,6 +17,11 @@ from tests.support.layouts import assert_stock_loss_and_gradients, mesh, whole_g
 from tests.support.marks import slow
 from tests.support.oracle import assert_gradients_close, stock_dpo_loss, stock_model
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
+from tests.support.teachers import (
+    assert_its_own_teacher_teaches_nothing,
+    assert_plain_distillation,
+    assert_plain_reward_model,
+)
 from tests.support.tiny import VOCABULARY, random_pairs
 
 TP, CP = mesh(tp=2), mesh(cp=2)
@@ -91,11 +97,14 @@ def test_sequence_parallelism_halves_what_lies_between_the_blocks(workers, tiny_
 
 def heads_on(workers, folder, sizes, sampling):
     def loss(batch):
-        return LossOutput((batch.scores.logprobs + 2 * batch.scores.filtered).sum() / batch.totals.tokens)
+        return LossOutput(
+            (batch.scores.logprobs + 2 * batch.scores.filtered + batch.scores.entropy).sum() / batch.totals.tokens
+        )
 
     groups, policy = random_pairs(4), load_policy(workers, folder, mesh=sizes, reference=None)
-    heads = LogprobHead(sampling), TopKHead(200), ScalarHead(torch.linspace(-1, 1, 32))
+    heads = LogprobHead(sampling, with_entropy=True), TopKHead(200), ScalarHead(torch.linspace(-1, 1, 32))
     outputs = [[[tuple(own) for own in group] for group in policy.forward(groups, head)] for head in heads]
+    policy.train_with(heads[0])
     policy.forward_backward(groups, loss, sampling)
     return outputs, whole_gradients(workers)
 
@@ -234,3 +243,13 @@ def test_only_the_first_rank_reads_the_weights(workers, tiny_model):
     workers.apply(count_reads)
     load_policy(workers, tiny_model("llama"))
     assert workers.apply(lambda worker: len(worker.reads)) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "teacher"), [({}, "wide llama"), (CP, "phi"), (SP, "wordy llama")], ids=["dp", "cp", "sp"]
+)
+def test_distillation_and_a_reward_model_are_split_too(workers, tiny_model, tmp_path, sizes, teacher):
+    folder, divergence = tiny_model("llama"), Divergence(0.3, top_k=200)
+    assert_plain_distillation(workers, folder, tiny_model(teacher), divergence, mesh=sizes)
+    assert_its_own_teacher_teaches_nothing(workers, folder, divergence, "bfloat16-mixed", mesh=sizes)
+    assert_plain_reward_model(workers, folder, tmp_path, **sizes)

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.tokenizer import with_template
+from nemo_rl_lite.data.conversations import ConversationBuilder
 from nemo_rl_lite.data.formats import Shape
 from nemo_rl_lite.data.readers.rows import Row
 from nemo_rl_lite.data.records import Recipe, Recorder, from_record

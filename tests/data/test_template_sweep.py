@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl_lite.algorithms.dpo.data import PairBuilder
-from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.responses import response_ids
+from nemo_rl_lite.data.conversations import ConversationBuilder
 from nemo_rl_lite.data.formats import detect_shape
+from nemo_rl_lite.data.pairs import PairBuilder
 from nemo_rl_lite.data.readers.rows import BadExample, Row
 from nemo_rl_lite.data.records import Recipe, Recorder, from_record
 from nemo_rl_lite.rollout.prompts import PromptBuilder

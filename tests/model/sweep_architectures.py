@@ -129,9 +129,9 @@ def probe_each_model_once(worker):
 
     read, latest = loading._read, {}
 
-    def read_once(config, seed):
+    def read_once(config, *others):
         if latest.get("name") != config.model_name:
-            latest.update(result=read(config, seed), name=config.model_name)
+            latest.update(result=read(config, *others), name=config.model_name)
         spec, weights = latest["result"]
         return spec, dict(weights)
 

@@ -50,7 +50,7 @@ class Workload:
     reply: int = 768
 
 
-def _spec_without_weights(config, seed):
+def _spec_without_weights(config, seed, scores):
     lm = meta_model(load_model_config(config.model_name))
     model = lm.model
     first = {weight: name for name, weight in model.named_parameters()}

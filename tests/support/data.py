@@ -1,11 +1,11 @@
 """Short ways to write rows and to read them through our own reader."""
 
-from nemo_rl_lite.algorithms.dpo.data import PairBuilder
 from nemo_rl_lite.algorithms.kto.data import LabelledBuilder
-from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
+from nemo_rl_lite.data.conversations import ConversationBuilder
 from nemo_rl_lite.data.dataset import load_dataset
+from nemo_rl_lite.data.pairs import PairBuilder
 from nemo_rl_lite.data.records import Recipe
 from nemo_rl_lite.rollout.prompts import PromptBuilder
 from tests.support.tiny import tiny_tokenizer

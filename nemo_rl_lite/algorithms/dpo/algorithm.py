@@ -4,13 +4,13 @@ import functools
 
 from nemo_rl_lite.algorithms.base import Algorithm
 from nemo_rl_lite.algorithms.dpo.config import DPOConfig
-from nemo_rl_lite.algorithms.dpo.data import PairBuilder
 from nemo_rl_lite.algorithms.dpo.loss import dpo_loss
 from nemo_rl_lite.algorithms.dpo.reference import precompute_reference
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.algorithms.reference import load_other_reference
 from nemo_rl_lite.algorithms.user_loss import choose_loss
 from nemo_rl_lite.cluster.launch import Cluster
+from nemo_rl_lite.data.pairs import PairBuilder
 
 
 class DPO(Algorithm[DPOConfig]):

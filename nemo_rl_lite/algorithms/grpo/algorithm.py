@@ -7,18 +7,28 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from nemo_rl_lite.algorithms.base import StepResult, count_tokens, in_section
-from nemo_rl_lite.algorithms.grpo.advantages import has_advantage, minibatches, rewards_vary, with_advantages
+from nemo_rl_lite.algorithms.grpo.advantages import (
+    has_advantage,
+    length_penalty,
+    minibatches,
+    rewards_vary,
+    with_advantages,
+)
 from nemo_rl_lite.algorithms.grpo.config import GRPOConfig
 from nemo_rl_lite.algorithms.grpo.dynamic_sampling import sample_spares
-from nemo_rl_lite.algorithms.grpo.loss import COUNTS, grpo_loss
+from nemo_rl_lite.algorithms.grpo.loss import grpo_loss
 from nemo_rl_lite.algorithms.grpo.saved_rollout import Rollout, outdating_changes, saved_steps
 from nemo_rl_lite.algorithms.on_policy import OnPolicyAlgorithm
+from nemo_rl_lite.algorithms.sampler_gap import COUNTS
 from nemo_rl_lite.algorithms.user_loss import choose_loss
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.checkpoint.store import Checkpoint
-from nemo_rl_lite.cluster.model import Metrics, Update
+from nemo_rl_lite.cluster.launch import Cluster
+from nemo_rl_lite.cluster.model import Metrics, Model, Update
+from nemo_rl_lite.config.schema import Reference
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.loss import OLD_LOGPROBS
+from nemo_rl_lite.model.heads import LogprobHead
 from nemo_rl_lite.rollout.episodes import Episode
 from nemo_rl_lite.rollout.summary import episode_metrics, logged_samples
 from nemo_rl_lite.utils.event_loop import run_until
@@ -46,6 +56,12 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
 
         return AsyncGRPO(config) if config.overlaps_sampling else GRPO(config)
 
+    def load_policy(self, cluster: Cluster, reference: Reference, batch_invariant: bool = False) -> Model:
+        policy = super().load_policy(cluster, reference, batch_invariant)
+        if self.config.loss_fn.entropy_coef is not None:
+            policy.train_with(LogprobHead(self.sampling, with_entropy=True))
+        return policy
+
     def step(self, step: int, examples: list[Prompt], lr: float) -> StepResult:
         started = time.perf_counter()
         episodes = run_until(self.sample_and_reward(step, examples))
@@ -63,7 +79,9 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
 
     def with_advantages(self, step: int, episodes: list[list[Episode]], prompts: int, started: float) -> Rollout:
         """Turns rewarded episodes into what is trained on and logged."""
-        trainable = with_advantages(episodes, prompts, self.config.grpo)
+        settings = self.config.grpo
+        limit = self.config.generation.max_new_tokens
+        trainable = with_advantages(episodes, prompts, settings, self.rollouts.rewards.weights, limit)
         everything = [episode for group in episodes for episode in group]
         versions = [episode.weight_version for episode in everything if episode.weight_version is not None]
         metrics = episode_metrics(everything) | {
@@ -71,7 +89,9 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
             "zero_variance_groups": fmean(not rewards_vary(group) for group in episodes),
             "weight_version_lag": step - 1 - min(versions, default=step - 1),
         }
-        samples = logged_samples(episodes[:prompts], self.config.grpo.num_logged_samples, self.job.encoder)
+        if settings.overlong_buffer_fraction:
+            metrics["length_penalty"] = fmean(length_penalty(one.sampled_tokens, limit, settings) for one in everything)
+        samples = logged_samples(episodes[:prompts], settings.num_logged_samples, self.job.encoder)
         return Rollout(minibatches(trainable, self.config.minibatches), metrics, samples, time.perf_counter() - started)
 
     def update(self, step: int, batches: Sequence[Sequence[Group]], lr: float) -> Trained:
@@ -101,8 +121,9 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
         return Trained(combined, updates)
 
     def _without_gradient(self, groups: Sequence[Group]) -> set[int]:
-        """Returns the indices of the groups known to have no gradient. A KL term or a user's loss may give any one."""
-        if self.config.loss_fn.reference_policy_kl_penalty or self.config.grpo.loss:
+        """Returns the indices of the groups known to have no gradient. Any term but the advantage's may give one."""
+        loss = self.config.loss_fn
+        if loss.reference_policy_kl_penalty or loss.entropy_coef or self.config.grpo.loss:
             return set()
         return {index for index, group in enumerate(groups) if not has_advantage(group)}
 
@@ -116,8 +137,7 @@ class GRPO(OnPolicyAlgorithm[GRPOConfig]):
             say(f"The saved rollout of step {step} is dropped, and is sampled again: {changes}")
 
     def _result(self, rollout: Rollout, trained: Trained, refit_seconds: float) -> StepResult:
-        train = trained.metrics | rollout.metrics | {"refit_mismatched_tensors": len(self.mismatched)}
-        train["sampler_must_be_exact"] = int(self.is_exact and not self.config.overlaps_sampling)
+        train = trained.metrics | rollout.metrics | self.sampler_metrics()
         timing = {"refit": refit_seconds, "generation": rollout.seconds}
         metrics = in_section("train", train) | in_section("timing/train", timing)
         return StepResult(metrics, sum(map(count_tokens, rollout.minibatches)), trained.updates)

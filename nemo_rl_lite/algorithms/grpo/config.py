@@ -1,6 +1,6 @@
 """GRPO's keys. docs/grpo.md explains them."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -33,6 +33,8 @@ class GRPOSection(RolloutSettings):
     """Passes over each step's completions."""
     normalize_rewards: bool = True
     """Divide advantages by the group's standard deviation."""
+    normalize_each_reward: bool = False
+    """Compute an advantage from each reward apart, and add those with the rewards' weights."""
     use_leave_one_out_baseline: bool = True
     """Compare a reward with the others' mean, not the whole group's."""
     use_dynamic_sampling: bool = False
@@ -41,6 +43,10 @@ class GRPOSection(RolloutSettings):
     """Most batches to sample for one step."""
     overlong_filtering: bool = False
     """Do not train on completions that were cut off."""
+    overlong_buffer_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    """Penalize an episode that reaches into this last share of `policy.generation.max_new_tokens`."""
+    overlong_buffer_penalty: NonNegative = 1.0
+    """The penalty at that length. It grows linearly from 0."""
     num_logged_samples: CountOrZero = 8
     """Completions of each step in `samples.jsonl`."""
     logprob_error_threshold: Annotated[Number, Field(ge=1)] | None = None
@@ -65,6 +71,22 @@ class LossConfig(Section):
     """Weigh tokens by the trainer's probability over the sampler's; null is only when asynchronous."""
     truncated_importance_sampling_ratio: Positive | None = 2.0
     """The cap on that weight; null is none."""
+    importance_ratio_mask: Literal["token", "sequence"] | None = None
+    """Drop each `token`, or each `sequence` by its geometric mean, whose weight is out of the bounds below."""
+    importance_ratio_min: NonNegative = 0.5
+    """The lowest weight that is kept."""
+    importance_ratio_max: Positive = 5.0
+    """The highest."""
+    use_cispo: bool = False
+    """Cap the ratio at 1 plus `ratio_clip_max` as a weight, in place of clipping."""
+    entropy_coef: NonNegative | None = None
+    """Weight of an entropy bonus; 0 only logs the entropy, and null does not compute it."""
+
+    @model_validator(mode="after")
+    def _bounds_hold_one(self) -> Self:
+        if not self.importance_ratio_min <= 1 <= self.importance_ratio_max:
+            raise ValueError("1 must lie between importance_ratio_min and importance_ratio_max")
+        return self
 
 
 class RouterReplayConfig(Section):
@@ -127,6 +149,8 @@ class GRPOConfig(RunConfig):
                 f"policy.train_global_batch_size: in GRPO it must divide the whole rollout of {rollout} completions, "
                 "which grpo.num_prompts_per_step and grpo.num_generations_per_prompt set"
             )
+        if self.grpo.overlong_buffer_fraction and self.grpo.turn_limit > 1:
+            raise ValueError("grpo.overlong_buffer_fraction is for episodes of one turn; use a reward of your own")
         if self.grpo.async_grpo.enabled and self.loss_fn.use_importance_sampling_correction is False:
             raise ValueError("grpo.async_grpo samples from older weights, and needs use_importance_sampling_correction")
         return self

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from nemo_rl_lite.algorithms.base import Algorithm
 from nemo_rl_lite.algorithms.sft.config import SFTConfig
-from nemo_rl_lite.algorithms.sft.data import ConversationBuilder
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.algorithms.user_loss import choose_loss
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.cluster.model import Metrics
+from nemo_rl_lite.data.conversations import ConversationBuilder
 
 _LARGEST_EXPONENT = 700  # more would overflow
 

@@ -1,10 +1,9 @@
 """SFT's keys. docs/sft.md explains them."""
 
-from typing import Any, Literal
+from typing import Any
 
+from nemo_rl_lite.config.data import ScoredTurns
 from nemo_rl_lite.config.schema import AlgorithmSettings, PolicyConfig, Precision, RunConfig
-
-ScoredTurns = Literal["auto", "all", "last"]
 
 
 class SFTSection(AlgorithmSettings):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.model.dtypes import Dtypes
@@ -26,6 +27,7 @@ class Patching:
     device: torch.device
     seed: int
     adapters: Adapters | None = None
+    score_config: PreTrainedConfig | None = None  # of its export, if it is a reward model
     fused: str | None = None  # what to tell the user
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl_lite.config.schema import LoraConfig, PolicyConfig
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.score import SCORE
 from nemo_rl_lite.model.transforms.expert_lora import add_expert_adapters, expert_factors, in_peft_format
 from nemo_rl_lite.model.transforms.experts import find_experts, projections
 from nemo_rl_lite.model.transforms.linears import is_plain_linear
@@ -118,17 +119,24 @@ class Adapters:
             for name, weight in self._peft.named_parameters()
             if weight.requires_grad and name.endswith(".weight")
         }
-        of_experts = {}
+        # peft's own saving knows only the adapters that peft made.
+        others = {name: state.pop(name) for name in state.keys() & {f"base_model.model.{SCORE}"}}
+        has_score = bool(others)
         for name, experts in self._experts.items():
-            of_experts |= {f"base_model.model.{name}.{key}": own for key, own in in_peft_format(experts).items()}
+            others |= {f"base_model.model.{name}.{key}": own for key, own in in_peft_format(experts).items()}
         if not writes:
             return
         targets = [f"{name}.{own}" for name, experts in self._experts.items() for own in projections(experts)]
-        self._peft.peft_config["default"].target_parameters = targets or None
         self._peft.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)
-        if of_experts:
+        if others:
+            settings = type(self._peft.peft_config["default"]).from_pretrained(str(folder))
+            settings.target_parameters = targets or None
+            if has_score:
+                settings.task_type = "SEQ_CLS"
+                settings.modules_to_save = ["score"]
+            settings.save_pretrained(str(folder))
             file = folder / "adapter_model.safetensors"
-            save_file(load(file.read_bytes()) | of_experts, file, metadata={"format": "pt"})
+            save_file(load(file.read_bytes()) | others, file, metadata={"format": "pt"})
 
 
 def add_adapters(lm: LogprobModel, config: PolicyConfig, seed: int, device: torch.device) -> Adapters | None:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.routing.routers import Routers
+from nemo_rl_lite.model.score import add_score
 from nemo_rl_lite.model.transforms.attention import set_attention
 from nemo_rl_lite.model.transforms.build import Build, Patching
 from nemo_rl_lite.model.transforms.experts import describe_experts, find_experts, patch_experts
@@ -53,6 +54,11 @@ def grouped_experts(build: Patching) -> None:
 
 def lora(build: Patching) -> None:
     build.adapters = add_adapters(build.lm, build.config, build.seed, build.device)
+
+
+def reward_score(build: Patching) -> None:
+    if build.score_config is not None:
+        add_score(build.lm.model, build.score_config)
 
 
 def our_matmul(build: Patching) -> None:
@@ -152,6 +158,7 @@ NUMERIC_TRANSFORMS: tuple[Callable[[Patching], None], ...] = (
     packed_attention,
     grouped_experts,
     lora,
+    reward_score,
     our_matmul,
     fused_kernels,
     storage_dtypes,

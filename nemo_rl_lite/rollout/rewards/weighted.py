@@ -61,7 +61,7 @@ class WeightedRewards:
         for name in self.names:
             if self.names.count(name) > 1:
                 raise InputError(f"{self._key}: two are named {name}, and each needs a metric of its own")
-        self._weights = dict(zip(self.names, self._settings.reward_weights or [1.0] * len(self.names), strict=True))
+        self.weights = dict(zip(self.names, self._settings.reward_weights or [1.0] * len(self.names), strict=True))
         self.has_models = any(term.form == "model" for term in self._terms)
 
     def _term(self, text: str) -> _Term:
@@ -129,10 +129,10 @@ class WeightedRewards:
     def finish(self, episode: Episode) -> None:
         """Sums the parts in the config's order, which is not that of their arrival. With none, it masks the episode."""
         reward = episode.reward
-        others = sorted(reward.parts.keys() - self._weights.keys())  # an environment's or an agent's
+        others = sorted(reward.parts.keys() - self.weights.keys())  # an environment's or an agent's
         reward.parts = {name: reward.parts[name] for name in (*self.names, *others) if name in reward.parts}
-        reward.total = sum(self._weights.get(name, 1.0) * value for name, value in reward.parts.items())
-        reward.masked |= not reward.parts
+        reward.total = sum(self.weights.get(name, 1.0) * value for name, value in reward.parts.items())
+        reward.masked |= self._settings.has_rewards and not reward.parts
 
     def _model_scores(self, name: str, episodes: Sequence[Episode]) -> list[float | str]:
         size = self._workers.size

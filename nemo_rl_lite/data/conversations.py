@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nemo_rl_lite.algorithms.sft.config import ScoredTurns
 from nemo_rl_lite.batch import Group, common_prefix_length
+from nemo_rl_lite.config.data import ScoredTurns
 from nemo_rl_lite.data import notes
 from nemo_rl_lite.data.builder import BuildInput, Built, GroupBuilder, LeftOut
 from nemo_rl_lite.data.builtin import BuiltinData, sums
