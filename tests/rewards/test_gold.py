@@ -57,12 +57,13 @@ def test_numbers_need_no_parser_and_formulas_of_one_shape_need_one_parse():
     assert parsing.parse.cache_info().misses == 1
 
 
-def test_every_training_and_validation_answer_is_checked_before_training(caplog, monkeypatch):
+def test_every_training_and_validation_answer_is_checked_before_training(caplog, monkeypatch, tiny_model):
     monkeypatch.setattr(on_policy, "choose_engines", lambda *_: None)
     train = prompts(["4"] * 999 + ["Paris"], "train.jsonl")
     validation = prompts(["4", "2,5"], "validation.jsonl")
     dataset = SimpleNamespace(train=train, validation=validation)
-    job = SimpleNamespace(evaluates=False, dataset=dataset, encoder=None, max_length=9, total_steps=1)
-    algorithm_class("grpo").create(load_config("grpo")).prepare(job)
+    config = load_config("grpo", f"policy.model_name={tiny_model('llama')}")
+    job = SimpleNamespace(config=config, evaluates=False, dataset=dataset, encoder=None, max_length=9, total_steps=1)
+    algorithm_class("grpo").create(config).prepare(job)
     assert "train.jsonl, line 1000" in caplog.text
     assert "validation.jsonl, line 2" in caplog.text
