@@ -1,4 +1,4 @@
-# A KubeRay job on two nodes of eight GPUs. It has not been run on Kubernetes; see docs/clusters.md.
+# A KubeRay job on two nodes of eight GPUs. It fits KubeRay 1.7's schema, but has not run; see docs/clusters.md.
 #
 #   kubectl apply -f examples/kuberay.yaml
 #
@@ -18,6 +18,8 @@ spec:
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: "2.61.0" # the image's; KubeRay needs it to turn authentication on
+    authOptions: { mode: token } # KubeRay makes a secret, and gives it to every pod and to the job's submitter
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # it runs the driver, and no worker

@@ -28,6 +28,11 @@ def redacted(value: Any) -> Any:
     return _redact(value, None, _secret_variables())
 
 
+def may_be_secret(name: str, value: str) -> bool:
+    """Tells whether an environment variable's name or value suggests a secret, however short."""
+    return bool(_VARIABLE.fullmatch(name)) or redacted(value) != value
+
+
 def excerpt(value: Any, limit: int = 60) -> str:
     """Returns the start of a value's repr, for a message. It redacts first, since half a secret would not be found."""
     secrets = _secret_variables()

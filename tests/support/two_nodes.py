@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, each in a network namespace that reaches only the other."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -29,15 +30,19 @@ def kill_tree(process):
     process.wait()
 
 
+def clean_environment(home):
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
+    variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return variables | {"HOME": str(home), "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
+
+
 class TwoNodes:
     def __init__(self, undo, home):
         self._undo, self.home, self._holders, self.nodes = undo, home, {}, {}
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # or the head would look for cloud metadata
-        self._env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
-        self._env |= {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
-        self._env |= {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9", "PYTHONUNBUFFERED": "1"}
-        self._env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        self._env = clean_environment(home) | {"PYTHONUNBUFFERED": "1", "RAY_USAGE_STATS_ENABLED": "0"}
         # As in the launch files.
+        self._env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._env |= {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
         self._env["RAY_health_check_failure_threshold"] = "5"
 

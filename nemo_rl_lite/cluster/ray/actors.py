@@ -1,7 +1,6 @@
 """Starts workers as Ray actors in a placement group. Import this only inside a `ray_session`."""
 
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -19,7 +18,9 @@ from nemo_rl_lite.cluster.ray.nodes import plan_nodes, reserve_nodes
 from nemo_rl_lite.cluster.ray.watch import Watch
 from nemo_rl_lite.config.schema import ClusterConfig
 from nemo_rl_lite.generation.transport import Link
-from nemo_rl_lite.utils.environment import LOG_LEVELS, SINGLE_NODE_ENV
+from nemo_rl_lite.utils.compat import ray as ray_compat
+from nemo_rl_lite.utils.environment import SINGLE_NODE_ENV, workers_variables
+from nemo_rl_lite.utils.redaction import may_be_secret
 from nemo_rl_lite.utils.terminal import say
 from nemo_rl_lite.utils.user_code import USERS_MODULES
 from nemo_rl_lite.workers.functions import Functions, FunctionWorker
@@ -39,8 +40,10 @@ class _Reservation:
         self._groups: list[RayGroup[Any]] = []
 
     def start(self, actor_class: type, node: int, gpus: int, threads: int, variables: dict[str, str]) -> Any:
-        variables = {**variables, **_HUGE_PAGES, "OMP_NUM_THREADS": str(threads)}
-        variables |= {name: os.environ[name] for name in LOG_LEVELS if name in os.environ}
+        passed = workers_variables()
+        # Ray logs a runtime environment, and shows it in its dashboard. It does neither with a call's arguments.
+        secrets = {name: passed.pop(name) for name in list(passed) if may_be_secret(name, passed[name])}
+        variables = {**passed, **variables, **_HUGE_PAGES, "OMP_NUM_THREADS": str(threads)}
         if self.whole.nodes == 1:
             variables |= SINGLE_NODE_ENV
         remote_class: Any = ray.remote(actor_class)
@@ -50,7 +53,10 @@ class _Reservation:
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement_group, self._bundles[node]),
             runtime_env={"env_vars": variables},
         )
-        return options.remote()
+        actor = options.remote()
+        if secrets:
+            ray_compat.apply_on(actor, on_node.set_variables, secrets)  # an actor runs its calls in order
+        return actor
 
     def gather(self, role: str, actors: list[Any], plan: Placement) -> RayGroup[Any]:
         group: RayGroup[Any] = RayGroup(role, actors, plan.workers_per_node, plan.on_gpus, self._watch)

@@ -80,12 +80,16 @@ def new_rendezvous(_: object, single_node: bool) -> str:
     return f"tcp://{host}:{port}"
 
 
+def set_variables(_: object, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+
+
 def visible_gpus(_: object) -> str:
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 def enroll(_: object) -> Process:
-    """Sets a worker's gloo interface, and makes SIGUSR1 dump its stack. It is the first call in every worker."""
+    """Sets a worker's gloo interface, and makes SIGUSR1 dump its stack. Every worker runs it before its work."""
     gc.freeze()  # or each full collection would walk the libraries' half a million objects, while other ranks wait
     address = ray.util.get_node_ip_address()
     # gloo would go by the host's name, which often resolves to loopback.

@@ -13,7 +13,7 @@ from typing import Any
 
 from nemo_rl_lite.utils.compat import ray as ray_compat
 from nemo_rl_lite.utils.environment import environment
-from nemo_rl_lite.utils.errors import InputError, summarize
+from nemo_rl_lite.utils.errors import InputError, RunError, summarize
 
 CONNECT_SECONDS = 10
 _EMBEDDED_ENV = {
@@ -76,7 +76,13 @@ def _start_embedded() -> None:
 
     _create_auth_token()
     with ray_compat.on_loopback(), ray_compat.without_api_server(), ray_compat.in_own_process_groups():
-        ray.init("local", include_dashboard=False, logging_level=_log_level())
+        try:
+            ray.init("local", include_dashboard=False, logging_level=_log_level())
+        except Exception as error:  # a timeout is a plain Exception
+            raise RunError(
+                f"Ray did not start: {summarize(error)}. It waits only 30 s, so on a busy machine try again. "
+                "logger.verbose=true shows its logs, and cluster.launcher=local needs no Ray"
+            ) from None
 
 
 def _check_reachable(address: str) -> None:
@@ -94,7 +100,7 @@ def _join(address: str) -> None:
     try:
         _check_reachable(address)
         ray.init(address, logging_level=_log_level())
-    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+    except Exception as error:  # a timeout is a plain Exception
         raise InputError(f"cluster.address: cannot join Ray at {address!r}: {summarize(error)}") from None
 
 
