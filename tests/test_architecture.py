@@ -10,7 +10,8 @@ from nemo_rl_lite.algorithms.registry import BUILT_IN
 
 PACKAGE = Path(__file__).parents[1] / "nemo_rl_lite"
 MODULES = {path.relative_to(PACKAGE): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
-ADVICE = Path("config/migration.py")  # a table of advice on other libraries' keys, which spells out ours
+# Tables of other libraries' keys, which spell out ours.
+ADVICE = {Path("config/migration.py"), Path("cli/nemo_rl/algorithms.py"), Path("cli/nemo_rl/data.py")}
 NAME = re.compile(rf"({'|'.join(BUILT_IN)})(Config|Section|\.[\w.]*)?", re.IGNORECASE)
 
 
@@ -46,8 +47,7 @@ def test_no_module_outside_an_algorithms_own_names_it():
         others = algorithms_named(source) - own
         if others:
             named[str(path)] = others
-    del named[str(ADVICE)]
-    assert named == {}
+    assert named.keys() == set(map(str, ADVICE))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_that_check_sees_a_branch(source):
 
 
 def test_kto_takes_one_line_outside_its_folder():
-    outside = [source for path, source in MODULES.items() if "kto" not in path.parts and path != ADVICE]
+    outside = [source for path, source in MODULES.items() if "kto" not in path.parts and path not in ADVICE]
     lines = [line for source in outside for line in source.splitlines() if re.search(r"\bkto\b", line, re.IGNORECASE)]
     assert len(lines) == 1
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
+import nemo_rl_lite as rl
 from nemo_rl_lite.algorithms.dpo.config import DPOConfig
 from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.cli import main
@@ -124,11 +125,74 @@ def test_a_printed_config_reads_back_the_same(tmp_path, capsys, text):
     )
 
 
-def test_multirun_gives_each_run_a_folder(tiny_model, tmp_path):
+def test_multirun_gives_each_run_a_folder_a_name_a_group_and_a_row(tiny_model, tmp_path, capsys):
     settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}", "dpo.max_num_steps=1"]
     assert main(["dpo", "--multirun", *LOCAL, *settings, "policy.optimizer.kwargs.lr=1e-3,2e-3"]) == 0
     assert [read_metrics(tmp_path / run)[-1]["train/lr"] for run in "01"] == [1e-3, 2e-3]
-    assert yaml.safe_load((tmp_path / "1/config.yaml").read_text())["output_dir"] == str(tmp_path / "1")
+    config = yaml.safe_load((tmp_path / "1/config.yaml").read_text())
+    assert config["output_dir"] == str(tmp_path / "1")
+    assert (config["logger"]["wandb"]["name"], config["logger"]["wandb"]["group"]) == ("lr=0.002", tmp_path.name)
+    loss = f"{read_metrics(tmp_path / '1')[-1]['validation/loss']:.4f}"
+    assert capsys.readouterr().out.splitlines()[-2].split() == ["1", "lr=0.002", "validation/loss", loss, "1", loss]
+
+
+def test_a_run_that_fails_does_not_end_its_sweep(tiny_model, tmp_path, capsys):
+    settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}", "dpo.max_num_steps=5"]
+    assert main(["dpo", "--multirun", *LOCAL, *settings, "policy.optimizer.kwargs.lr=1e30,1e-3"]) == 1
+    printed = capsys.readouterr()
+    assert [line.endswith("Failed.") for line in printed.out.splitlines()[-3:-1]] == [True, False]
+    assert "1 of the sweep's 2 runs failed" in printed.err
+    assert (tmp_path / "1/model").exists()
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "ours"),
+    [
+        ("dpo", "dpo.beta", "dpo.reference_policy_kl_penalty"),
+        ("grpo", "beta", "loss_fn.reference_policy_kl_penalty"),
+        ("kto", "beta", "kto.beta"),
+        ("dpo", "policy.optimizer.kwargs.beta", "policy.optimizer.kwargs.betas"),
+        ("dpo", "model", "policy.model_name"),
+        ("dpo", "lora_r", "policy.dtensor_cfg.lora_cfg.dim"),
+        ("sft", "policy.lora.enabled", "policy.dtensor_cfg.lora_cfg.enabled"),
+        ("sft", "epochs", "sft.max_num_epochs"),
+        ("sft", "max_steps", "sft.max_num_steps"),
+        ("sft", "dpo.max_num_steps", "sft.max_num_steps"),
+        ("sft", "warmup_ratio", "policy.scheduler.warmup_ratio"),
+        ("grpo", "temprature", "policy.generation.temperature"),
+        ("grpo", "trainer.nnodes", "cluster.num_nodes"),
+        ("sft", "beta", None),
+        ("sft", "temperature", None),
+        ("sft", "neftune_noise_alpha", None),
+        ("sft", "packing", None),
+        ("sft", "enabled", None),
+        ("dpo", "dpo.tau", None),
+        ("dpo", "debug", None),
+    ],
+)
+def test_a_suggestion_helps_or_is_not_made(algorithm, key, ours):
+    with pytest.raises(rl.InputError) as failure:
+        rl.load_config(algorithm, f"{key}=1")
+    assert str(failure.value).endswith(f" {ours}" if ours else "; --help lists the keys")
+
+
+def test_all_of_a_configs_problems_are_reported_at_once():
+    words = "precision=fp8 dpo.seed a.b=1 a.c=2 dpo.loss_type=ipo dpo.label_smoothing=0.1 dpo.sead=1 data.shuffle=3"
+    with pytest.raises(rl.InputError) as failure:
+        rl.load_config("dpo", *words.split())
+    parts = "precision=fp8", "write KEY=VALUE", "a.b", "a.c", "label_smoothing is for", "dpo.sead", "data.shuffle"
+    lines = str(failure.value).splitlines()
+    assert [sum(part in line for line in lines) for part in parts] == [1] * len(lines) == [1] * 7
+
+
+@pytest.mark.parametrize("text", ["it's ${x}, \\'a\\", "1e5", "null", "{{ a }}\n[é]", ""])
+def test_a_dict_of_overrides_keeps_its_values_and_its_place(text):
+    values = {"data.system_prompt": text, "precision": "float32", "dpo": {"seed": 3}, "policy.max_grad_norm": None}
+    values |= {"data.train.sources": [{"data_path": Path("a b"), "weight": 1e-5}], "logger.wandb.tags": ("a", "b,c")}
+    config = rl.load_config("dpo", "dpo.seed=1", "dpo.val_period=1", values, "dpo.val_period=2")
+    assert (config.data.system_prompt, config.policy.precision, config.policy.max_grad_norm) == (text, "float32", None)
+    assert (config.dpo.seed, config.dpo.val_period, config.logger.wandb.tags) == (3, 2, ["a", "b,c"])
+    assert (config.data.train.sources[0].data_path, config.data.train.sources[0].weight) == ("a b", 1e-5)
 
 
 def test_nothing_heavy_is_imported_before_the_config_is_checked():

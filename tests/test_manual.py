@@ -73,7 +73,7 @@ def test_another_librarys_key_gets_advice(override, advice):
 
 
 def test_advice_names_only_keys_that_exist():
-    texts = " ".join([*elsewhere.NEMO_RL.values(), *elsewhere.TRL.values()])
+    texts = " ".join([*elsewhere.NEMO_RL.values(), *elsewhere.TRL.values(), *elsewhere.VERL.values()])
     named = re.findall(r"\b(?:policy|data|dpo|grpo|loss_fn|logger|checkpointing)(?:\.\w+)+", texts)
     assert len(named) > 40
     assert [

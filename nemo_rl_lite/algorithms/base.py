@@ -96,8 +96,8 @@ class Algorithm(ABC, Generic[Config]):
         )
         for token in policy.report.unlearnable_ids:
             warn(
-                f"the model was never trained to give {encoder.decode([token])}, which ends a reply, and LoRA leaves "
-                "the head as it is, so it may never learn to stop. Train in full, or with a "
+                f"the model was never trained to give {encoder.decode([token])}, which ends a reply, and the head is "
+                "frozen, so it may never learn to stop. Train lm_head too (with LoRA, by modules_to_save), or use a "
                 "policy.tokenizer.chat_template that ends replies with the model's own EOS"
             )
         return policy
@@ -114,6 +114,19 @@ class Algorithm(ABC, Generic[Config]):
     def validate(self, step: int, examples: Sequence[Any]) -> Metrics:
         """Returns the validation metrics, without the section's name."""
         return self.policy.evaluate(examples, self.loss_fn)
+
+    def validate_sources(self, step: int) -> Metrics:
+        """Returns the headline metrics of each source of a mixture."""
+        dataset = self.job.dataset
+        metrics: Metrics = {}
+        for source, indices in dataset.validation_sources.items():
+            own = self.validate(step, [dataset.validation[index] for index in indices])
+            metrics |= {f"source/{source}/{name}": own[name] for name in self.headline_metrics if name in own}
+        return metrics
+
+    def validation(self, step: int) -> Metrics:
+        """Returns all of a validation's metrics, by their full names."""
+        return in_section("validation", self.validate(step, self.job.dataset.validation) | self.validate_sources(step))
 
     def check(self, step: int, result: StepResult) -> None:
         """Judges a step once it is logged, and may stop the run."""

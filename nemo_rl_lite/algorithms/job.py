@@ -11,7 +11,8 @@ from nemo_rl_lite.batch import Group
 from nemo_rl_lite.checkpoint.store import CheckpointStore
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
-from nemo_rl_lite.data.dataset import Dataset, indices_of_step
+from nemo_rl_lite.data.dataset import Dataset
+from nemo_rl_lite.data.mixture import indices_of_step
 from nemo_rl_lite.data.records import Prompt
 from nemo_rl_lite.tracking.run_folder import RunFolder
 from nemo_rl_lite.utils.files import lock_dir
@@ -59,7 +60,16 @@ class Job:
     def indices(self, step: int) -> list[int]:
         config = self.config
         count = len(self.dataset.train)
-        return indices_of_step(step, count, config.examples_per_step, config.data.shuffle, config.schedule.seed)
+        size = config.examples_per_step
+        return indices_of_step(step, count, size, config.data.shuffle, config.schedule.seed, self.dataset.mixture)
+
+    def source_shares(self, step: int) -> dict[str, float]:
+        """Returns the share of a step's examples that each source of a mixture has."""
+        mixture = self.dataset.mixture
+        if mixture is None:
+            return {}
+        sources = mixture.sources_of(self.indices(step))
+        return {name: float((sources == index).mean()) for index, name in enumerate(mixture.names)}
 
     def examples(self, step: int) -> list[Any]:
         return [self.dataset.train[index] for index in self.indices(step)]

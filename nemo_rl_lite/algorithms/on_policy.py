@@ -195,6 +195,10 @@ class OnPolicyAlgorithm(Algorithm[Config]):
     def validate(self, step: int, examples: Sequence[Prompt]) -> Metrics:
         return self.validation_metrics(self.sample_validation(step, examples))
 
+    def validate_sources(self, step: int) -> Metrics:
+        """Returns nothing, since the episodes' metrics cover each source."""
+        return {}
+
     def sample_validation(self, step: int, examples: Sequence[Prompt]) -> list[list[Episode]]:
         """Samples a group of episodes for each example, and saves their texts."""
         count = self._settings.num_val_generations_per_prompt

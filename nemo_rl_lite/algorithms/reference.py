@@ -5,13 +5,25 @@ from pathlib import Path
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.cluster.group import WorkerGroup
 from nemo_rl_lite.cluster.model import Metrics, Model, load_model
-from nemo_rl_lite.config.schema import PolicyConfig, RunConfig
+from nemo_rl_lite.config.schema import LoraConfig, PolicyConfig, RunConfig
+from nemo_rl_lite.config.validate import leaves
+from nemo_rl_lite.model.first_adapter import ADAPTER_KEY, with_adapters_settings
 from nemo_rl_lite.model.pretrained import load_model_config
-from nemo_rl_lite.tracking.model_card import parent_of
+from nemo_rl_lite.tracking.model_card import read_model_card
+from nemo_rl_lite.tracking.stored_settings import usable_settings
 from nemo_rl_lite.tracking.verdict import judge_reference
 from nemo_rl_lite.utils.errors import InputError, RunError
 from nemo_rl_lite.utils.terminal import say, warn
 from nemo_rl_lite.workers.refit import RefitWorker
+
+
+def _parent(folder: Path) -> tuple[str | None, str | None, str | None]:
+    """Returns the name, the revision and the first adapter of the model that this one was trained from, if known."""
+    card = read_model_card(folder)
+    if not card:
+        return None, None, None
+    settings = dict(leaves(usable_settings(card)))
+    return settings["policy.model_name"], card.get("parent_revision"), settings.get(ADAPTER_KEY)
 
 
 def find_other_reference(job: Job) -> PolicyConfig | None:
@@ -23,8 +35,12 @@ def find_other_reference(job: Job) -> PolicyConfig | None:
     revision = job.provenance.revisions.get("reference")
     key = f"{job.config.algorithm}.reference_model_name"
     policy = job.config.policy
+    lora = policy.dtensor_cfg.lora_cfg
+    if lora.adapter:
+        lora = LoraConfig()  # it is the policy's own
     if job.evaluates and not name:
-        name, revision = parent_of(Path(policy.model_name)) or (None, None)
+        name, revision, adapter = _parent(Path(policy.model_name))
+        lora = LoraConfig(adapter=adapter) if adapter else lora
         found = f"{name}, the parent in the model's card" if name else "the model itself, so every reward is 0"
         say(f"Reference: {found}; {key} names another")
     if not name:
@@ -33,7 +49,9 @@ def find_other_reference(job: Job) -> PolicyConfig | None:
     ours = load_model_config(policy.model_name, revision=policy.revision).get_text_config().vocab_size
     if theirs != ours:
         raise InputError(f"{key}: has {theirs} tokens and the policy {ours}; they must share a tokenizer")
-    return policy.model_copy(update={"model_name": name, "revision": revision})
+    layout = policy.dtensor_cfg.model_copy(update={"lora_cfg": lora})
+    reference = policy.model_copy(update={"model_name": name, "revision": revision, "dtensor_cfg": layout})
+    return with_adapters_settings(reference)
 
 
 def load_other_reference(job: Job, workers: WorkerGroup[RefitWorker], config: PolicyConfig) -> Model:

@@ -83,6 +83,13 @@ def _open_verified(path: Path, hasher: Hasher | None) -> Checkpoint:
     return checkpoint
 
 
+def open_checkpoint(path: Path, hasher: Hasher | None = checksums_of) -> Checkpoint:
+    try:
+        return _open_verified(path, hasher)
+    except _Damaged as damage:
+        raise InputError(f"the checkpoint {path} is damaged: {damage}") from None
+
+
 def _unused_damaged_path(path: Path) -> Path:
     candidate = path.with_name(f"{path.name}.damaged")
     number = 0
@@ -103,6 +110,13 @@ class CheckpointStore:
     def _newest_first(self) -> list[Path]:
         paths = [path for path in self.folder.glob("step_*") if re.fullmatch(r"step_[0-9]+", path.name)]
         return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in order."""
+        return [int(path.name.removeprefix("step_")) for path in reversed(self._newest_first())]
+
+    def open(self, step: int, hasher: Hasher | None = checksums_of) -> Checkpoint:
+        return open_checkpoint(self.folder / f"step_{step}", hasher)
 
     def latest(self, hasher: Hasher | None = checksums_of) -> Checkpoint | None:
         """Finds the newest intact checkpoint, and writes nothing. With no `hasher`, tensor files need only exist."""
@@ -160,13 +174,9 @@ class CheckpointStore:
     def _cost(self, path: Path) -> float:
         """Ranks a checkpoint by its metric: lower is better, and one without the metric is last."""
         try:
-            state = json.loads((path / STATE).read_bytes())
-            value = float(state["metrics"][self._config.metric_name])
-        except (OSError, ValueError, KeyError, TypeError):  # such as one saved between two validations
+            return self._config.cost(json.loads((path / STATE).read_bytes())["metrics"])
+        except (OSError, ValueError, KeyError, TypeError):
             return math.inf
-        if math.isnan(value):
-            return math.inf
-        return -value if self._config.prefers_higher else value
 
     def prune(self) -> None:
         """Removes all checkpoints but the best `keep_top_k` and the latest. In a tie, the newer one stays."""

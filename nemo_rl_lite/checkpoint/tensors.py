@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,7 +83,10 @@ class Reader:
     def __contains__(self, name: str) -> bool:
         return name in self._parts
 
-    def _shape(self, name: str) -> list[int]:
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def shape(self, name: str) -> list[int]:
         regions = [part.region for part in self._parts[name]]
         shape = []
         for spans in zip(*regions, strict=True):
@@ -94,7 +98,7 @@ class Reader:
         if name not in self:
             raise InputError(f"the checkpoint has no tensor {name}, which this model needs")
         if not region:
-            region = tuple(slice(0, size) for size in self._shape(name))
+            region = tuple(slice(0, size) for size in self.shape(name))
         result = torch.empty(_sizes(region))
         filled = 0
         for part in self._parts[name]:
@@ -104,7 +108,7 @@ class Reader:
                 result[_relative(overlap, region)] = part.data[_relative(overlap, part.region)]
                 filled += math.prod(sizes)
         if filled != result.numel():
-            raise InputError(f"the checkpoint's {name} has the shape {self._shape(name)}, which is not this model's")
+            raise InputError(f"the checkpoint's {name} has the shape {self.shape(name)}, which is not this model's")
         return result
 
 

@@ -5,11 +5,12 @@ import json
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from nemo_rl_lite.cli.arguments import parse
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import leaves
-from nemo_rl_lite.utils.errors import Interrupted, ReportedError
+from nemo_rl_lite.utils.errors import Interrupted, ReportedError, RunError
 from nemo_rl_lite.utils.terminal import print_result, say, say_error
 
 
@@ -36,17 +37,29 @@ def _with_configs(arguments: argparse.Namespace) -> None:
         documents = [config_as_yaml(config.model_dump(mode="json")) for config in configs]
         sys.stdout.buffer.write("---\n".join(documents).encode())  # UTF-8 in any locale, as --config reads it
         return
-    is_plan = arguments.command == "plan"
-    is_quiet = is_plan and arguments.json  # so that a program can read the output
+    is_quiet = arguments.command == "plan" and arguments.json  # so that a program can read the output
+    is_sweep = arguments.multirun and arguments.command == "train"
+    failed = []
     for number, config in enumerate(configs, 1):
         if arguments.multirun and not is_quiet:
-            folder = f": {config.output_dir}" if arguments.command == "train" else ""
-            say(f"Run {number} of {len(configs)}{folder}")
-        names_data = config.data.train.is_named or config.data.validation.is_named
+            folder = f", in {config.output_dir}" if is_sweep else ""
+            say(f"Run {number} of {len(configs)}{folder}: {config.logger.wandb.name or 'nothing varies'}")
         tuned = builtin_defaults(config.algorithm)
-        if tuned and not (names_data or is_plan):
+        if tuned and not config.data.is_named and arguments.command in ("train", "preview"):
             say(f"Defaults for the built-in data: {', '.join(f'{key}={value}' for key, value in leaves(tuned))}")
-        _carry_out(arguments, config)
+        try:
+            _carry_out(arguments, config)
+        except RunError as error:
+            if not is_sweep:
+                raise
+            say_error(f"error: {error}")  # a rate that diverges must not cost the other runs
+            failed.append(config)
+    if is_sweep:
+        from nemo_rl_lite.runner.summary import summarize_sweep
+
+        summarize_sweep(configs, failed)
+    if failed:
+        raise RunError(f"{len(failed)} of the sweep's {len(configs)} runs failed")
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -54,6 +67,19 @@ def _run(arguments: argparse.Namespace) -> None:
         from nemo_rl_lite.runner.reports import write_report
 
         say(f"Report: {write_report(arguments.runs, arguments.output)}")
+    elif arguments.command == "export":
+        from nemo_rl_lite.runner.export import export_run
+
+        export_run(arguments.run, arguments.output, arguments.step, arguments.dtype)
+    elif arguments.command == "chat":
+        from nemo_rl_lite.runner.chat import run_chat
+
+        with suppress(KeyboardInterrupt):
+            run_chat(arguments.model, arguments.system, arguments.temperature, arguments.max_new_tokens)
+    elif arguments.command == "convert":
+        from nemo_rl_lite.cli.nemo_rl.convert import run_convert
+
+        run_convert(arguments.file)
     elif arguments.command == "workspace":
         from nemo_rl_lite.tracking.workspace import save_workspace
 
@@ -64,7 +90,6 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `nemo-rl-lite ARGV`, and returns its exit code."""
-    arguments = parse(sys.argv[1:] if argv is None else argv)
     stopped_by = signal.SIGINT
 
     def interrupt(*_: object) -> None:
@@ -74,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     previous_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
-        _run(arguments)
+        _run(parse(sys.argv[1:] if argv is None else argv))
     except Interrupted as interruption:
         say_error(f"Interrupted. {interruption}")
         return interruption.exit_code

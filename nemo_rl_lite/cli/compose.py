@@ -10,22 +10,24 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_lite.algorithms.registry import SCHEMAS
+from nemo_rl_lite.cli.nemo_rl.files import refuse_nemo_rl_config
+from nemo_rl_lite.cli.sweep import as_sweep
 from nemo_rl_lite.config.migration import advice
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.typed import annotation_of, is_section, needs_quotes, tidy
-from nemo_rl_lite.config.validate import leaves, validate
-from nemo_rl_lite.tracking.run_folder import timestamped_folder
+from nemo_rl_lite.config.validate import keys_of, leaves, mark_given, validate
 from nemo_rl_lite.utils.compat.hydra import expand_sweeps
 from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.shipped import CONFIGS
 from nemo_rl_lite.utils.text_files import read_text
 
-_DATA_KEYS = "train.data_path", "train.dataset_name", "validation.data_path", "validation.dataset_name"
+_DATA_KEYS = [f"{split}.{key}" for split in ("train", "validation") for key in ("data_path", "dataset_name", "sources")]
 
 
 def _primary_config(algorithm: str) -> str:
@@ -44,18 +46,18 @@ def _groups(schema: type[RunConfig]) -> dict[str, list[str]]:
     return {name: sorted(path.stem for path in (CONFIGS / name).glob("*.yaml")) for name in names}
 
 
-def _with_subgroups(overrides: list[str], schema: type[RunConfig]) -> list[str]:
+def _with_subgroups(overrides: list[str], schema: type[RunConfig], problems: list[str]) -> list[str]:
     """Checks the groups' choices, and makes each choose the same in its subgroups."""
     groups = _groups(schema)
-    added = []
+    kept = []
     for text in overrides:
         key, _, value = text.partition("=")
-        if key not in groups:
+        if key in groups and value not in groups[key]:
+            problems.append(f"{key}={value}: should be one of {', '.join(groups[key])}")
             continue
-        if value not in groups[key]:
-            raise InputError(f"{key}={value}: should be one of {', '.join(groups[key])}")
-        added += [f"{name}={value}" for name in _listed_groups(schema.algorithm) if name.startswith(f"{key}/")]
-    return overrides + added
+        subgroups = [name for name in _listed_groups(schema.algorithm) if name.startswith(f"{key}/")]
+        kept += [text, *(f"{name}={value}" for name in subgroups)]
+    return kept
 
 
 @contextmanager
@@ -73,26 +75,40 @@ def _blaming(source: str, hint: str = "") -> Iterator[None]:
 def _refuse_list(schema: type[RunConfig], key: str, value: object) -> None:
     """Refuses a list in place of a section. Hydra cannot merge one, and would not say where."""
     if isinstance(value, list) and is_section(annotation_of(schema, key)):
-        raise InputError(advice(key) or f"{key} is a section of keys, not a list")
+        raise InputError(advice(key, keys_of(schema)) or f"{key} is a section of keys, not a list")
 
 
-def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig]) -> list[list[str]]:
-    """Returns each run's overrides. Keys are forced in, so that the schema judges them: it knows the nearest key."""
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    """Notes a problem and goes on, so that the user hears of all at once."""
+    try:
+        yield
+    except InputError as error:
+        problems += str(error).splitlines()
+
+
+def _parse(text: str, multirun: bool, schema: type[RunConfig]) -> Override:
     parser = OverridesParser.create()
+    with _blaming(repr(text), """; write KEY=VALUE, and quote a value with special characters: 'KEY="a, b"'"""):
+        override = parser.parse_override(text)
+    key, _, typed = text.partition("=")
+    is_number = not override.is_sweep_override() and isinstance(override.value(), int | float)
+    if is_number and needs_quotes(annotation_of(schema, override.key_or_group), typed):
+        override = parser.parse_override(f"{key}='{typed}'")
+    _refuse_list(schema, override.key_or_group, override.value())
+    if override.is_hydra_override():
+        raise InputError(f"{text}: Hydra's own keys are not used; output_dir sets where a run writes")
+    if override.is_sweep_override() and not (multirun and override.is_discrete_sweep()):
+        raise InputError(f"{text}: several values need --multirun; a list is [a,b], and text with commas is quoted")
+    return override
+
+
+def _expand(overrides: Sequence[str], multirun: bool, schema: type[RunConfig], problems: list[str]) -> list[list[str]]:
+    """Returns each run's overrides. Keys are forced in, so that the schema judges them: it knows the nearest key."""
     parsed = []
     for text in overrides:
-        with _blaming(repr(text), """; write KEY=VALUE, and quote a value with special characters: 'KEY="a, b"'"""):
-            override = parser.parse_override(text)
-        key, _, typed = text.partition("=")
-        is_number = not override.is_sweep_override() and isinstance(override.value(), int | float)
-        if is_number and needs_quotes(annotation_of(schema, override.key_or_group), typed):
-            override = parser.parse_override(f"{key}='{typed}'")
-        _refuse_list(schema, override.key_or_group, override.value())
-        if override.is_hydra_override():
-            raise InputError(f"{text}: Hydra's own keys are not used; output_dir sets where a run writes")
-        if override.is_sweep_override() and not (multirun and override.is_discrete_sweep()):
-            raise InputError(f"{text}: several values need --multirun; a list is [a,b], and text with commas is quoted")
-        parsed.append(override)
+        with _noting(problems):
+            parsed.append(_parse(text, multirun, schema))
 
     unforced = ("~", *(f"{group}=" for group in _groups(schema)))
 
@@ -125,6 +141,7 @@ def _read_config_file(path: Path, schema: type[RunConfig]) -> DictConfig:
         if not isinstance(tree, yaml.MappingNode):
             raise InputError(f"{path}: expected sections of keys, such as 'policy:'")
         OmegaConf.create(text)  # so that its errors have the lines of the file
+        refuse_nemo_rl_config(path)
         node = OmegaConf.create(yaml.serialize(tidy(tree, schema)))
         for key, value in leaves(OmegaConf.to_container(node)):
             _refuse_list(schema, key, value)
@@ -140,20 +157,22 @@ def builtin_defaults(algorithm: str) -> dict[str, Any]:
     return yaml.safe_load(read_text(path)) if path.exists() else {}
 
 
-def _in_own_folders(config: RunConfig, sweep: Path, index: int) -> RunConfig:
-    saving = config.checkpointing
-    if saving.checkpoint_dir:
-        saving = saving.model_copy(update={"checkpoint_dir": str(Path(saving.checkpoint_dir, str(index)))})
-    output_dir = str(Path(config.output_dir or sweep, str(index)))
-    return config.model_copy(update={"output_dir": output_dir, "checkpointing": saving})
-
-
 def _check_file_keys(file: Path | None, keys: Container[str], schema: type[RunConfig]) -> None:
     if "hydra" in keys:
         raise InputError(f"{file}: Hydra's own keys are not used; output_dir sets where a run writes")
     for group in _groups(schema):
         if group in keys:
             raise InputError(f"{file}: {group} is a group; choose from it with 'defaults: [{group}: NAME, _self_]'")
+
+
+def _given_keys(values: Any, baseline: Any, file: Any, overrides: list[str]) -> set[str]:
+    """Returns the keys that the user has set: by name, or through a group that changes them."""
+    unset = dict(leaves(baseline))
+    changed = {key for key, value in leaves(values) if key not in unset or value != unset[key]}
+    in_file = {key for key, _ in leaves(OmegaConf.to_container(OmegaConf.create(file)))}
+    typed = {text.lstrip("+~").partition("=")[0] for text in overrides}
+    precision = {"policy.precision"} if "precision" in typed else set()  # its group may choose the default
+    return changed | in_file | typed | precision
 
 
 def load_configs(
@@ -169,17 +188,26 @@ def load_configs(
         base = OmegaConf.merge(defaults, own)
     _check_file_keys(file, base, schema)
 
-    configs = []
-    for run in _expand(overrides, multirun, schema):
-        run = _with_subgroups(run, schema)
+    def config_of(run: list[str]) -> RunConfig:
+        run = _with_subgroups(run, schema, problems)
+        baseline = defaults
         with _blaming("config"):
             composed = _compose(primary, run, base=base)
             names_data = any(OmegaConf.select(composed, f"data.{key}") for key in _DATA_KEYS)
             if tuned and not names_data:
-                composed = _compose(primary, run, base=OmegaConf.merge(defaults, tuned, own))
+                baseline = OmegaConf.to_container(OmegaConf.merge(defaults, tuned))  # type: ignore[assignment]
+                composed = _compose(primary, run, base=OmegaConf.merge(baseline, own))
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        configs.append(validate(schema, values))
-    if multirun:
-        sweep = timestamped_folder("sweep")
-        configs = [_in_own_folders(config, sweep, index) for index, config in enumerate(configs)]
-    return configs
+        config = validate(schema, values)
+        mark_given(config, _given_keys(values, baseline, own, run))
+        return config
+
+    problems: list[str] = []
+    runs = _expand(overrides, multirun, schema, problems)
+    configs = []
+    for run in runs:
+        with _noting(problems):
+            configs.append(config_of(run))
+    if problems:
+        raise InputError("\n".join(dict.fromkeys(problems)))
+    return as_sweep(configs, runs) if multirun else configs

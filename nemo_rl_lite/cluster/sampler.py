@@ -153,7 +153,7 @@ class Sampler:
         self._sent: dict[str, int] = {}  # each tensor's latest checksum
         sizes = [bucket.nbytes for bucket in self._buckets if not bucket.is_frozen]
         excess = ", the size of the largest tensor" if max(sizes) > request.bucket_bytes else ""
-        what = "only the adapters, which stay unmerged, " if len(sizes) < len(self._buckets) else ""
+        what = "only what is trained, with the adapters unmerged, " if len(sizes) < len(self._buckets) else ""
         size = f"{len(sizes)} bucket(s) of up to {max(sizes) / 2**20:.3g} MiB{excess}"
         say(f"Refit: {what}through {link.kind}, in {size}")
 

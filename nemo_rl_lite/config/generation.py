@@ -10,7 +10,7 @@ Share = Annotated[Positive, Field(le=1)]
 
 _FIXED = "none, as the trainer relies on its value"
 # The arguments of vLLM that `vllm_kwargs` may not set, and the key that does.
-_OWN_VLLM_ARGUMENTS = {
+OWN_VLLM_ARGUMENTS = {
     "model": "policy.model_name",
     "revision": "policy.revision",
     "tokenizer": "policy.tokenizer.name",
@@ -101,7 +101,7 @@ class GenerationConfig(Section):
     @field_validator("vllm_kwargs")
     @classmethod
     def _leaves_our_arguments_alone(cls, arguments: dict[str, Any]) -> dict[str, Any]:
-        for name, key in _OWN_VLLM_ARGUMENTS.items():
+        for name, key in OWN_VLLM_ARGUMENTS.items():
             if name in arguments:
                 raise ValueError(f"{name} is set by the run; the key that changes it is {key}")
         return arguments

@@ -1,8 +1,9 @@
 """The keys that all algorithms have, each with its one default. docs/keys.md is made from the docstrings."""
 
-from typing import Any, ClassVar, Literal, Self
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, Name, NonNegative, Positive, Section
 from nemo_rl_lite.config.data import DataConfig
@@ -25,6 +26,8 @@ class AlgorithmSettings(Section):
     """Steps between validations, or 0 for none; the last step is always validated."""
     val_at_start: bool = True
     """Validate before training, as step 0."""
+    early_stopping_patience: Count | None = None
+    """End the run after this many validations in a row without a new best; see docs/exporting.md."""
     loss: Name | None = None
     """A loss of your own, as a registered name or `file.py:function`; see docs/api.md."""
 
@@ -59,24 +62,43 @@ class TokenizerConfig(Section):
 
 class AdamWConfig(Section):
     lr: NonNegative = 5e-6
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     weight_decay: NonNegative = 0.0
     """Applied to every parameter."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """AdamW's two decay rates."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
+    momentum: Fraction = 0.95
+    """Muon's decay rate."""
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`adamw`, or `muon` for the layers' matrices and AdamW for the rest; see docs/training.md."""
     kwargs: AdamWConfig = AdamWConfig()
 
 
 class SchedulerConfig(Section):
     name: Literal["constant", "linear", "cosine"] = "constant"
-    """After warm-up: `constant`, or a `linear` or `cosine` decay that would reach 0 one step after the last."""
+    """After warm-up: `constant`, or a `linear` or `cosine` decay that would reach `min_lr` one step after the last."""
     warmup_steps: CountOrZero = 0
     """Step k of these runs at k / warmup_steps of the peak."""
+    warmup_ratio: Annotated[NonNegative, Field(le=1)] = 0.0
+    """Instead, warm up for this share of the run's steps, rounded up."""
+    min_lr: NonNegative = 0.0
+    """The rate that a decay ends at."""
+
+    def warmup_of(self, total_steps: int) -> int:
+        return self.warmup_steps or math.ceil(round(self.warmup_ratio * total_steps, 9))  # 0.07 * 100 is over 7
+
+    @model_validator(mode="after")
+    def _settings_take_effect(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set either warmup_steps or warmup_ratio, not both")
+        if self.min_lr and self.name == "constant":
+            raise ValueError("min_lr is where a decay ends; set name to linear or cosine")
+        return self
 
 
 class PackingConfig(Section):
@@ -86,7 +108,7 @@ class PackingConfig(Section):
 
 class LoraConfig(Section):
     enabled: bool = False
-    """Train LoRA adapters, and nothing else; see docs/models.md."""
+    """Train LoRA adapters, and freeze the model; see docs/training.md."""
     dim: Count = 8
     """Their rank."""
     alpha: Count = 32
@@ -95,6 +117,27 @@ class LoraConfig(Section):
     """Endings of names, such as `[q_proj,v_proj]`; null is every linear module in the layers."""
     target_experts: bool = False
     """Also give each expert of a mixture (MoE) adapters of its own."""
+    modules_to_save: list[Name] = []
+    """Modules that are trained in full and saved with the adapters, such as `[embed_tokens,lm_head]`."""
+    adapter: Name | None = None
+    """A folder or hub id of a peft adapter to continue from. It turns LoRA on, and decides the keys above."""
+
+    @property
+    def is_own_reference(self) -> bool:
+        """Whether the model with its adapters switched off is always the one that the run began with."""
+        return self.enabled and not (self.adapter or self.modules_to_save)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapter_enables(cls, values: Any) -> Any:
+        has_adapter = isinstance(values, dict) and values.get("adapter")
+        return values | {"enabled": True} if has_adapter else values
+
+    @model_validator(mode="after")
+    def _saves_beside_adapters(self) -> Self:
+        if self.modules_to_save and not self.enabled:
+            raise ValueError("modules_to_save needs enabled=true; without LoRA, policy.frozen_modules chooses")
+        return self
 
 
 class DTensorConfig(Section):
@@ -157,6 +200,8 @@ class PolicyConfig(Section):
     """Most tokens in a prompt and one reply. Capped at the model's context length, with a message."""
     max_grad_norm: Positive | None = 1.0
     """Clip to this norm; null does not clip."""
+    frozen_modules: list[Name] = []
+    """Modules that are not trained, by the endings of their names, such as `[embed_tokens,layers.0]`."""
     router_aux_loss_coef: NonNegative = 0.0
     """The weight of the loss that balances the load on a mixture's experts."""
     sequence_packing: PackingConfig = PackingConfig()
@@ -169,6 +214,14 @@ class PolicyConfig(Section):
     @property
     def tokenizer_revision(self) -> str | None:
         return self.tokenizer.revision or (None if self.tokenizer.name else self.revision)
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.frozen_modules and self.dtensor_cfg.lora_cfg.enabled:
+            raise ValueError("LoRA freezes the model already; drop frozen_modules, and narrow lora_cfg.target_modules")
+        if self.scheduler.min_lr > self.optimizer.kwargs.lr:
+            raise ValueError(f"scheduler.min_lr is above optimizer.kwargs.lr, which is {self.optimizer.kwargs.lr:g}")
+        return self
 
 
 class TeacherConfig(Section):
@@ -187,12 +240,21 @@ class CheckpointingConfig(Section):
     """Null is `checkpoints` in `output_dir`."""
     save_period: Count = 50
     """Steps between checkpoints; the last step is saved too."""
+    save_period_minutes: Positive | None = 30.0
+    """Also save after the first step that ends this long after the last save; null never does."""
     keep_top_k: Count | None = 2
     """How many of the best to keep beside the latest; null keeps all."""
     metric_name: Name | None = None
-    """What ranks them, such as `validation/loss`; null ranks the newer higher."""
+    """What ranks them, such as `validation/loss`; null ranks the newer higher, except under early stopping."""
     higher_is_better: bool | None = None
     """Null is true unless the name ends in `loss`, `perplexity` or `error`."""
+
+    def cost(self, metrics: dict[str, float]) -> float:
+        """Ranks a step by its metric: lower is better, and one without a number is last."""
+        value = metrics.get(self.metric_name or "")
+        if value is None or math.isnan(value):
+            return math.inf
+        return -value if self.prefers_higher else value
 
     @property
     def prefers_higher(self) -> bool:
@@ -202,9 +264,15 @@ class CheckpointingConfig(Section):
 
 class WandbConfig(Section):
     project: Name = "nemo-rl-lite"
-    """The wandb project."""
+    """The wandb project; `WANDB_PROJECT` replaces this default."""
     name: Name | None = None
-    """The run's name; null is the folder's."""
+    """The run's name; null is `WANDB_NAME`, or else the folder's."""
+    entity: Name | None = None
+    """The user or team; null is `WANDB_ENTITY`, or else your own."""
+    group: Name | None = None
+    """A name that related runs share; null is `WANDB_RUN_GROUP`, or else in a sweep its folder's."""
+    tags: list[Annotated[Name, Field(max_length=64)]] = []
+    """Labels of the run; with none, those of `WANDB_TAGS`."""
     mode: Literal["online", "offline", "disabled"] | None = None
     """`online`, `offline` or `disabled`; null is wandb's own setting."""
 
@@ -275,6 +343,21 @@ class RunConfig(Section):
     def unsplit_sequences(self) -> int:
         """How many of an example's sequences must lie in one pack, even if that is then over its budget."""
         return 1
+
+    @property
+    def main_metric(self) -> str:
+        """The validation metric that says how good a model is."""
+        return "validation/loss"
+
+    @property
+    def ranking(self) -> CheckpointingConfig:
+        """`checkpointing`, with the metric that decides the best step."""
+        return self.checkpointing.model_copy(update={"metric_name": self.checkpointing.metric_name or self.main_metric})
+
+    @property
+    def retention(self) -> CheckpointingConfig:
+        """`checkpointing`, with the metric that decides which checkpoints are kept, if one does."""
+        return self.ranking if self.schedule.early_stopping_patience else self.checkpointing
 
     @property
     def reference_settings(self) -> ReferenceSettings | None:

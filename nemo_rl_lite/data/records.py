@@ -60,6 +60,7 @@ class Prompt:
     answer: str | None  # what the built-in rewards compare with
     place: str
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    source: str | None = None  # its name, in a mixture
 
 
 class Recorded(NamedTuple):

@@ -5,26 +5,23 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.multimodal import ORIGINAL, Original, fit_adapter_to_original, original_tensors, save_settings
 from nemo_rl_lite.model.transforms.lora import Adapters, is_adapter, stock_name
 from nemo_rl_lite.model.weight_files import write_weight_files
+from nemo_rl_lite.parallel.dtensor import gathered
 from nemo_rl_lite.utils.compat.transformers import as_in_checkpoint
 
 MAX_MERGE_ERROR = 0.1  # of the adapters' update; a merged model that bf16 would change by more is saved in fp32
 
 
-def _gathered(tensor: Any, dtype: torch.dtype) -> Tensor:
-    tensor = tensor.to(tensor.device_mesh.device_type)  # it may be offloaded
-    if tensor.device_mesh.size() == 1:
-        return tensor.to_local().to(dtype)
-    return tensor.to(dtype).full_tensor()
+def _gathered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return gathered(read(tensor), dtype)
 
 
 def _stock_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -70,10 +67,12 @@ def _bf16_merge_error(model: PreTrainedModel, adapters: Adapters) -> float:
     return math.sqrt(error / size) if size else 0.0
 
 
-def _merged_dtype(model: PreTrainedModel, adapters: Adapters, dtype: torch.dtype) -> tuple[torch.dtype, str]:
-    """Returns a dtype that keeps the adapters' update, and what to tell the user."""
+def _merged_dtype(
+    model: PreTrainedModel, adapters: Adapters, dtype: torch.dtype, may_widen: bool
+) -> tuple[torch.dtype, str]:
+    """Returns a dtype that keeps the adapters' update if it `may_widen`, and what to tell the user."""
     error = _bf16_merge_error(model, adapters)
-    if error > MAX_MERGE_ERROR:
+    if error > MAX_MERGE_ERROR and may_widen:
         dtype = torch.float32
     name = str(dtype).removeprefix("torch.")
     note = f"LoRA: merged in {name}. Rounding to bfloat16 changes the adapters' update by {error:.1%} of its norm"
@@ -112,13 +111,13 @@ def _gathered_layers(
         layer = re.match(r".*?\.\d+\.", name)
         layers[layer[0] if layer else name].append(name)
     for names in layers.values():
-        gathered = {}
+        wholes = {}
         for name in names:
             tensor = tensors[name]
-            whole = full_weight(name, tensor, adapters, dtype, dtype) if isinstance(tensor, DTensor) else tensor
+            whole = full_weight(name, tensor, adapters, dtype, dtype) if isinstance(tensor, nn.Parameter) else tensor
             if writes:
-                gathered[name] = whole.detach().cpu()
-        yield gathered
+                wholes[name] = whole.detach().cpu()
+        yield wholes
 
 
 def _write(model: PreTrainedModel, layers: Iterator[dict[str, Tensor]], dtype: torch.dtype, folder: Path) -> None:
@@ -139,7 +138,12 @@ def _write(model: PreTrainedModel, layers: Iterator[dict[str, Tensor]], dtype: t
 
 
 def export_model(
-    model: PreTrainedModel, adapters: Adapters | None, dtype: torch.dtype, folder: Path, writes: bool
+    model: PreTrainedModel,
+    adapters: Adapters | None,
+    dtype: torch.dtype,
+    folder: Path,
+    writes: bool,
+    may_widen: bool = True,
 ) -> list[str]:
     """Saves the model in transformers' format, and returns what to tell the user.
 
@@ -147,7 +151,7 @@ def export_model(
     """
     notes = []
     if adapters:
-        dtype, note = _merged_dtype(model, adapters, dtype)
+        dtype, note = _merged_dtype(model, adapters, dtype, may_widen)
         notes.append(note)
     original = getattr(model, ORIGINAL, None)
     tensors = _changed_weights(model, adapters, original) if original else _distinct_tensors(model)

@@ -33,7 +33,7 @@ class Footprint:
         stored_bytes = DTYPES[self.config.precision].layers.itemsize
         remainder_bytes = _FP32_BYTES - stored_bytes  # the optimizer keeps the rest of a bf16 weight's bits
         root = _FP32_BYTES * model.root_weights
-        has_copy = self.reference is not None and not self.config.dtensor_cfg.lora_cfg.enabled
+        has_copy = self.reference is not None and not self.config.dtensor_cfg.lora_cfg.is_own_reference
         whole = {
             "weights": stored_bytes * in_layers + root,
             "gradients": stored_bytes * model.trained_in_layers + _FP32_BYTES * model.trained_in_root,

@@ -7,19 +7,27 @@ with no memory, and a model of them runs forward and backward with about one wei
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.model.weight_files import WeightFiles
 from nemo_rl_lite.ops.backends import heap
+from nemo_rl_lite.parallel.dtensor import gathered
 from nemo_rl_lite.utils.compat.torch_dispatch import StoragelessTensor, changes_arguments, find_nested, map_nested
 
 aten = torch.ops.aten
 _JOINS = (aten.cat.default, aten.stack.default)
 _COPIES = (*_JOINS, aten.clone.default, aten._unsafe_view.default)  # the last follows the copy in a reshape
 _RECENT_COPIES = 2  # a loop over experts takes a slice of each of two fused weights in turn
+
+
+class Files(Protocol):
+    """Named tensors on a disk."""
+
+    meta: dict[str, Tensor]
+
+    def reader(self) -> Callable[[str], Tensor]: ...
 
 
 @dataclass(eq=False)
@@ -47,7 +55,7 @@ class _Rearranged:
 
 @dataclass
 class _Checkpoint:
-    files: WeightFiles
+    files: Files
     recent_copies: dict[_Rearranged, Tensor] = field(default_factory=dict)
 
 
@@ -85,7 +93,7 @@ class LazyTensor(StoragelessTensor):
         return self.memory.data_ptr()
 
 
-def lazy_tensors(files: WeightFiles) -> dict[str, Tensor]:
+def lazy_tensors(files: Files) -> dict[str, Tensor]:
     """Returns the files' tensors. Those of floats read as fp32."""
     checkpoint = _Checkpoint(files)
     return {
@@ -123,6 +131,11 @@ def read(tensor: Tensor) -> Tensor:
     values = _read(tensor)
     tensor.checkpoint.recent_copies.clear()
     return values
+
+
+def whole_on_host(weight: Tensor) -> Tensor:
+    """Returns a copy of all of a sharded or lazy weight. Every rank must call this."""
+    return gathered(read(weight.detach()), weight.dtype).to("cpu", copy=True)
 
 
 def _read(tensor: LazyTensor) -> Tensor:

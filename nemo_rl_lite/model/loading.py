@@ -17,6 +17,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from nemo_rl_lite.config.schema import PolicyConfig
 from nemo_rl_lite.data.chat.tokenizer import new_tokens
+from nemo_rl_lite.model.first_adapter import first_weights
 from nemo_rl_lite.model.layers import find_layers
 from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.logprob_model import LogprobModel
@@ -31,7 +32,7 @@ from nemo_rl_lite.model.pretrained import (
 from nemo_rl_lite.model.probe import Probe, build_logprob_model
 from nemo_rl_lite.model.score import SCORE, classifier_config, first_score, tie_head
 from nemo_rl_lite.model.towers import build_on_meta, is_multimodal
-from nemo_rl_lite.model.transforms.lora import add_adapters
+from nemo_rl_lite.model.transforms.lora import choose_trained
 from nemo_rl_lite.model.transforms.tensor_plan import read_plan
 from nemo_rl_lite.model.vocabulary import add_token_rows
 from nemo_rl_lite.model.weight_files import WeightFiles
@@ -135,13 +136,19 @@ def _read_into_memory(model: PreTrainedModel, with_tables: bool) -> None:
         assign(model, name, read(buffer).clone())
 
 
-def _read(config: PolicyConfig, seed: int, scores: Collection[int] | None) -> tuple[ModelSpec, dict[str, Tensor]]:
+def open_stock(config: PolicyConfig, is_scoring: bool) -> tuple[PreTrainedModel, dict[str, Any], list[str]]:
+    """Opens the stock model, with the added tokens. Also returns its `attributes` and what to tell the user."""
     spellings = new_tokens(config)
-    stock, attributes, reading_notes = _open(config, bool(spellings), scores is not None)
-    if scores is not None:
+    stock, attributes, notes = _open(config, bool(spellings), is_scoring)
+    if is_scoring:
         tie_head(stock)
     _read_into_memory(stock, with_tables=bool(spellings))
     add_token_rows(stock, spellings)
+    return stock, attributes, notes
+
+
+def _read(config: PolicyConfig, seed: int, scores: Collection[int] | None) -> tuple[ModelSpec, dict[str, Tensor]]:
+    stock, attributes, reading_notes = open_stock(config, scores is not None)
     lm, notes, probe = build_logprob_model(stock, config.max_total_sequence_length)
     model = lm.model
     first_names = {weight: name for name, weight in model.named_parameters()}
@@ -158,11 +165,14 @@ def _read(config: PolicyConfig, seed: int, scores: Collection[int] | None) -> tu
         notes=reading_notes + notes,
         score_config=None if scores is None else classifier_config(model, scores),
     )
-    add_adapters(lm, config, seed, torch.device("cpu"))
+    choose_trained(lm, config, seed, torch.device("cpu"))
     weights = {name: weight.detach() for name, weight in lm.named_parameters(remove_duplicate=False)}
     if scores is not None:
         files = WeightFiles(weight_paths(config.model_name, config.revision, model.config))
         weights[f"model.{SCORE}"] = first_score(model, files, seed)
+    adapter = config.dtensor_cfg.lora_cfg.adapter
+    if adapter:
+        weights |= {f"model.{name}": own for name, own in first_weights(adapter, model, scores is not None).items()}
     for module in lm.modules():  # reference cycles may keep them alive, and they must not keep the weights
         parameter_table(module).clear()
     return spec, weights

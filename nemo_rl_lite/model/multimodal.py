@@ -18,7 +18,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 from nemo_rl_lite.model.lazy import LazyTensor, as_stored, read, stored_names
 from nemo_rl_lite.model.pretrained import load_model_config, open_model
 from nemo_rl_lite.model.towers import parent_name
-from nemo_rl_lite.model.transforms.lora import stock_name
+from nemo_rl_lite.model.transforms.lora import PEFT_PREFIX, stock_name
 from nemo_rl_lite.model.weight_files import WeightFiles
 from nemo_rl_lite.utils.compat.transformers import as_in_checkpoint
 
@@ -30,7 +30,6 @@ _PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
-_PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,7 @@ def fit_adapter_to_original(original: Original, model: PreTrainedModel, folder: 
     theirs = f"{parent_name(whole, whole.get_input_embeddings())}."
 
     def spellings(name: str) -> list[str]:
-        return sorted({name, theirs + name.removeprefix(ours)})
+        return sorted({name, theirs + name.removeprefix(ours)}) if name.startswith(ours) else [name]
 
     # peft shortens a long list of targets to suffixes, which a tower's modules may have too.
     settings_path = folder / "adapter_config.json"
@@ -159,7 +158,7 @@ def fit_adapter_to_original(original: Original, model: PreTrainedModel, folder: 
     modules = [stock_name(name) for name, _ in model.named_modules()]
     suffixes = tuple(f".{target}" for target in settings["target_modules"])
     targets = {"target_modules": [name for name in modules if f".{name}".endswith(suffixes)]}
-    targets["target_parameters"] = settings.get("target_parameters") or []
+    targets |= {key: settings.get(key) or [] for key in ("target_parameters", "modules_to_save")}
     for key, names in targets.items():
         settings[key] = [spelling for name in names for spelling in spellings(name)] or None
     settings_path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
@@ -167,6 +166,6 @@ def fit_adapter_to_original(original: Original, model: PreTrainedModel, folder: 
     weights_path = folder / "adapter_model.safetensors"
     weights = {}
     for name, weight in load(weights_path.read_bytes()).items():
-        for spelling in spellings(name.removeprefix(_PEFT_PREFIX)):
-            weights[_PEFT_PREFIX + spelling] = weight.clone()
+        for spelling in spellings(name.removeprefix(PEFT_PREFIX)):
+            weights[PEFT_PREFIX + spelling] = weight.clone()
     save_file(weights, weights_path, {"format": "pt"})

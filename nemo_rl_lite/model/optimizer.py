@@ -1,7 +1,7 @@
 """AdamW that loses no small update to bf16, gradient clipping, and learning-rate schedules."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -36,11 +36,15 @@ class CompensatedAdamW:
         self.config = config
         self._state: dict[nn.Parameter, dict[str, Tensor]] = {}
 
+    def moments_of(self, parameter: nn.Parameter) -> tuple[str, ...]:
+        """Names the running means that the weight's state has."""
+        return "mean", "mean_square"
+
     def state_of(self, parameter: nn.Parameter) -> dict[str, Tensor]:
         """Returns the state of this rank's shard, which is made at the first call."""
         if parameter not in self._state:
             weight = local(parameter)
-            state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("mean", "mean_square")}
+            state = {name: torch.zeros_like(weight, dtype=torch.float32) for name in self.moments_of(parameter)}
             state["step"] = torch.zeros(())  # on the host, which reads it
             if weight.dtype == torch.bfloat16:
                 state["remainder"] = _first_remainder(weight.detach())
@@ -59,7 +63,7 @@ class CompensatedAdamW:
         """Sets a weight and its state from what `saved_state` returned, in any precision."""
         state = self.state_of(parameter)
         weight = local(parameter)
-        for name in ("mean", "mean_square", "step"):
+        for name in (*self.moments_of(parameter), "step"):
             state[name].copy_(saved[name].reshape_as(state[name]))
         if "remainder" in state:
             split(saved["weight"].reshape_as(weight), weight, state["remainder"])
@@ -83,15 +87,21 @@ class CompensatedAdamW:
     def step(self, lr: float, gradient_scale: float = 1.0) -> float:
         """Updates the weights. Returns the fraction whose stored value did not change."""
         changed = torch.zeros((), dtype=torch.int64, device=self.parameters[0].device)
-        for parameter in self.parameters:
-            if parameter.grad is None:
-                continue
-            state = self.state_of(parameter)
-            moved = adamw_step(local(parameter), local(parameter.grad), state, self.config, lr, gradient_scale)
+        with_gradients = [parameter for parameter in self.parameters if parameter.grad is not None]
+        for parameter, moved in self._update(with_gradients, lr, gradient_scale):
             changed += moved * is_first_copy(parameter)
         if isinstance(self.parameters[0], DTensor):
             dist.all_reduce(changed)
         return 1 - int(changed) / sum(parameter.numel() for parameter in self.parameters)
+
+    def _update(
+        self, parameters: list[nn.Parameter], lr: float, gradient_scale: float
+    ) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Updates each weight, and yields it with how many of its shard's stored elements changed."""
+        for parameter in parameters:
+            assert parameter.grad is not None
+            state = self.state_of(parameter)
+            yield parameter, adamw_step(local(parameter), local(parameter.grad), state, self.config, lr, gradient_scale)
 
     def follow_weights(self) -> None:
         """Moves each weight's state to the device that the weight is now on, without waiting for the copies."""
@@ -111,8 +121,9 @@ def clipping_scale(norm: float, max_norm: float | None) -> float:
 
 def learning_rate(peak: float, schedule: SchedulerConfig, step: int, total_steps: int) -> float:
     """Returns the rate at `step`, counted from 1. No step gets a rate of zero, which would waste its batch."""
-    if step <= schedule.warmup_steps:
-        return peak * step / schedule.warmup_steps
-    progress = (step - 1 - schedule.warmup_steps) / (total_steps - schedule.warmup_steps)
+    warmup = schedule.warmup_of(total_steps)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
     decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return peak * decay[schedule.name]
+    return schedule.min_lr + (peak - schedule.min_lr) * decay[schedule.name]

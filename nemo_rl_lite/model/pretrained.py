@@ -12,6 +12,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import cached_file
 
 from nemo_rl_lite.model.lazy import lazy_tensors
+from nemo_rl_lite.model.other_folders import refuse_other_folder
 from nemo_rl_lite.model.towers import auto_class, build_on_meta, is_language_model, remove_towers
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.model.weight_files import WeightFiles
@@ -72,6 +73,7 @@ def hub_commit(name: str, revision: str | None) -> str:
 
 def load_model_config(name: str, key: str = "policy.model_name", revision: str | None = None) -> PreTrainedConfig:
     """Loads a model's config, and refuses a model whose config shows that it cannot be trained."""
+    refuse_other_folder(name, key)
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds

@@ -20,7 +20,7 @@ from nemo_rl_lite.model.transforms.experts import find_experts, patch_experts
 from nemo_rl_lite.model.transforms.fp8 import fp8_linears
 from nemo_rl_lite.model.transforms.fuse import fuse_blocks
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
-from nemo_rl_lite.model.transforms.lora import add_adapters
+from nemo_rl_lite.model.transforms.lora import choose_trained
 from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.ops.logprobs import LogitTransform
 from nemo_rl_lite.parallel.vocabulary import vocabulary_obstacle
@@ -86,7 +86,7 @@ def _traceable_model(config: PolicyConfig, model_config: PreTrainedConfig) -> Lo
     patch_norms(lm)
     attention.set_attention(lm.model, attention.IMPLEMENTATION)
     patch_experts(lm.model)
-    add_adapters(lm, config, 0, _META)
+    choose_trained(lm, config, 0, _META)
     fuse_blocks(lm)
     for weight in lm.parameters():
         weight.data = weight.data.to(DTYPES[config.precision].compute)
@@ -147,7 +147,7 @@ def cached_values(model_config: PreTrainedConfig, lm: LogprobModel) -> int:
 def measure_model(config: PolicyConfig, model_config: PreTrainedConfig) -> ModelSizes:
     """Counts a model's weights and activations, as this config would train it."""
     lm = meta_model(model_config)
-    add_adapters(lm, config, 0, _META)
+    choose_trained(lm, config, 0, _META)
     layers = find_layers(lm)
     in_layers = {weight for layer in layers for weight in layer.parameters()}
     in_root = set(lm.parameters()) - in_layers

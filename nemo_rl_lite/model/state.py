@@ -12,7 +12,7 @@ from nemo_rl_lite.model.optimizer import CompensatedAdamW
 from nemo_rl_lite.parallel.dtensor import is_first_copy
 from nemo_rl_lite.utils.compat.torch import shard_region
 
-_SHARDED = ("weight", "mean", "mean_square")
+WEIGHT = "weight"  # a checkpoint holds a parameter as WEIGHT/NAME
 
 
 def _trained(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -28,7 +28,7 @@ def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[s
         state = optimizer.saved_state(parameter)
         offset = tuple(span.start for span in shard_region(parameter))
         if is_first_copy(parameter) and state["weight"].numel():
-            for kind in _SHARDED:
+            for kind in (WEIGHT, *optimizer.moments_of(parameter)):
                 parts[f"{kind}/{name}"] = Part(state[kind].to("cpu", copy=True), offset)
         if rank == 0:
             parts[f"step/{name}"] = Part(state["step"].to("cpu", copy=True)[None], (0,))
@@ -39,7 +39,8 @@ def snapshot(model: nn.Module, optimizer: CompensatedAdamW, rank: int) -> dict[s
 def restore(model: nn.Module, optimizer: CompensatedAdamW, reader: Reader) -> None:
     """Loads this rank's shards of the weights and the optimizer state."""
     for name, parameter in _trained(model):
-        state = {kind: reader.read(f"{kind}/{name}", shard_region(parameter)) for kind in _SHARDED}
+        kinds = (WEIGHT, *optimizer.moments_of(parameter))
+        state = {kind: reader.read(f"{kind}/{name}", shard_region(parameter)) for kind in kinds}
         state["step"] = reader.read(f"step/{name}")[0]
         optimizer.load_state(parameter, state)
 

@@ -16,6 +16,16 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def gathered(tensor: Any, dtype: torch.dtype) -> Tensor:
+    """Returns a whole weight in this dtype, on the mesh's device. Every rank must call this."""
+    if not isinstance(tensor, DTensor):
+        return tensor.to(dtype)
+    sharded: Any = tensor.to(tensor.device_mesh.device_type)  # it may be offloaded
+    if sharded.device_mesh.size() == 1:
+        return sharded.to_local().to(dtype)
+    return sharded.to(dtype).full_tensor()
+
+
 def local_weight(weight: Tensor) -> Tensor:
     """Returns the shard to compute with. It requires a gradient in either grad mode, which picks a matmul's kernel."""
     if not isinstance(weight, DTensor):

@@ -18,6 +18,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     for episode in episodes:
         for name, value in (episode.reward.parts | episode.reward.extras).items():
             by_name[f"reward/{name}"].append(value)
+        if episode.prompt.source and not episode.reward.masked:
+            by_name[f"source/{episode.prompt.source}/reward"].append(episode.reward.total)
     metrics = {"reward": fmean(totals) if totals else math.nan} | {name: fmean(own) for name, own in by_name.items()}
     calls = sum(episode.tool_calls for episode in episodes)
     return metrics | {
@@ -48,6 +50,10 @@ def accuracy_metrics(groups: Sequence[Sequence[Episode]], first_reward: str | No
     metrics = {"accuracy": fmean(counts) / samples}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         metrics[f"pass@{k}"] = fmean(pass_at_k(samples, right, k) for right in counts)
+    by_source = defaultdict(list)
+    for group, right in zip(groups, counts, strict=True):
+        by_source[group[0].prompt.source].append(right / samples)
+    metrics |= {f"source/{source}/accuracy": fmean(own) for source, own in by_source.items() if source}
     return metrics
 
 

@@ -2,36 +2,37 @@
 
 import itertools
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from nemo_rl_lite.algorithms.base import Algorithm, StepResult, in_section
+from nemo_rl_lite.algorithms.base import Algorithm, StepResult
 from nemo_rl_lite.algorithms.job import Job
 from nemo_rl_lite.cluster.group import Launch
 from nemo_rl_lite.cluster.model import Metrics
 from nemo_rl_lite.model.optimizer import learning_rate
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.model.sizes import measure_model
-from nemo_rl_lite.model.stopping import list_terminators
+from nemo_rl_lite.runner.callbacks import Callback, call_back
+from nemo_rl_lite.runner.export import write_beside_weights
 from nemo_rl_lite.runner.prepare import PreparedRun
 from nemo_rl_lite.runner.resources import check_disk, report_plan
 from nemo_rl_lite.runner.resume import ResumePoint, confirm, find_resume_point
 from nemo_rl_lite.runner.saving import Saver
 from nemo_rl_lite.runner.signals import StopRequest, deferring_signals
-from nemo_rl_lite.tracking.model_card import write_model_card
-from nemo_rl_lite.tracking.run_folder import METRICS, REPORT
+from nemo_rl_lite.runner.summary import headline, summarize_run
+from nemo_rl_lite.tracking.best import best_step, describe_step, is_out_of_patience
 from nemo_rl_lite.tracking.trackers import Log, tracking
-from nemo_rl_lite.tracking.verdict import findings, verdict
+from nemo_rl_lite.tracking.verdict import History
 from nemo_rl_lite.utils.errors import Interrupted, ReportedError, RewardError, RunError, WorkerLost
 from nemo_rl_lite.utils.terminal import progress, say
 
 MAX_NON_FINITE_STEPS = 3  # in a row
 
 
-def train(run: PreparedRun) -> None:
+def train(run: PreparedRun, callbacks: Sequence[Callback] = ()) -> None:
     """Trains to the end. After a lost worker it starts new ones, and resumes as a new run would."""
     job = run.job
     started = time.perf_counter()
@@ -49,11 +50,11 @@ def train(run: PreparedRun) -> None:
                 with run.start(Launch(folders, restarting=restarts > 0)) as algorithm:
                     if not restarts:
                         report_plan(job, sizes, algorithm.policy)
-                    _run(algorithm, confirm(job, resume_point, algorithm.policy.checksums), stop)
+                    _run(algorithm, confirm(job, resume_point, algorithm.policy.checksums), stop, callbacks)
                 break
             except WorkerLost as failure:
                 _allow_restart(job, failure, restarts, stop)
-    _summarize(run, time.perf_counter() - started)
+    summarize_run(job, run.algorithm.headline_metrics, time.perf_counter() - started)
     if stop.number:  # or a sweep would continue
         raise Interrupted(stop.number, "The run had just finished")
 
@@ -69,35 +70,54 @@ def _allow_restart(job: Job, failure: WorkerLost, restarts: int, stop: StopReque
     say(f"Restart {restarts + 1} of at most {limit}, since {failure}")
 
 
-def _run(algorithm: Algorithm[Any], resume_point: ResumePoint, stop: StopRequest) -> None:
+def _run(
+    algorithm: Algorithm[Any], resume_point: ResumePoint, stop: StopRequest, callbacks: Sequence[Callback]
+) -> None:
     job = algorithm.job
     saver = Saver(job, algorithm.policy, resume_point)
     if resume_point.checkpoint:
         algorithm.resume(resume_point.checkpoint)
-    with tracking(job.config, job.folder, resume_point.record, resume_point.step, job.total_steps) as log:
+    with tracking(job.config, job.folder, resume_point.record, resume_point.step) as log:
         job.checkpoints.tidy()
         metrics = {} if resume_point.checkpoint else _validate(algorithm, 0)
         if metrics:
+            call_back(callbacks, 0, metrics)
             log(0, metrics)
             saver.check_metric(metrics, has_updated=False)
         try:
             with deferring_signals(stop) if job.config.checkpointing.enabled else nullcontext():
-                _take_steps(algorithm, resume_point, log, saver, stop)
+                if not is_out_of_patience(job.config, log.history):
+                    _take_steps(algorithm, resume_point, log, saver, stop, callbacks)
         except ReportedError:
             with suppress(ReportedError):  # a checkpoint under way is worth having, if the workers still answer
                 saver.finish(wait=True)
             raise
-        with job.folder.writing_model(job.total_steps) as folder:
+        model_step = _restore_best(algorithm, log.history)
+        with job.folder.writing_model(max(log.history), model_step) as folder:
             algorithm.policy.export(folder)
-            list_terminators(folder, job.encoder.terminator_ids)
-            job.encoder.tokenizer.save_pretrained(folder)
-            settings = resume_point.record["settings"]
-            revision = job.config.policy.revision
-            write_model_card(folder, job.config.algorithm, job.dataset.fingerprint, settings, revision)
+            write_beside_weights(folder, job.encoder, resume_point.record, model_step)
+
+
+def _restore_best(algorithm: Algorithm[Any], history: History) -> int:
+    """Under early stopping, gives the policy the weights of the best checkpoint. Returns the step that it then has."""
+    job = algorithm.job
+    last = max(history)
+    kept = job.checkpoints.steps() if job.config.schedule.early_stopping_patience else []
+    best = best_step(job.config, history, kept)
+    if best is None or best == last:
+        return last
+    algorithm.policy.restore(job.checkpoints.open(best, algorithm.policy.checksums).tensor_files)
+    say(f"Model: that of {describe_step(job.config, history, best)}")
+    return best
 
 
 def _take_steps(
-    algorithm: Algorithm[Any], resume_point: ResumePoint, log: Log, saver: Saver, stop: StopRequest
+    algorithm: Algorithm[Any],
+    resume_point: ResumePoint,
+    log: Log,
+    saver: Saver,
+    stop: StopRequest,
+    callbacks: Sequence[Callback],
 ) -> None:
     job = algorithm.job
     non_finite = resume_point.checkpoint.state["non_finite_steps"] if resume_point.checkpoint else 0
@@ -108,11 +128,13 @@ def _take_steps(
         saver.begin(step, latest | {"algorithm": algorithm.state()}, algorithm.tensors())
         latest.clear()
 
-    def save_and_raise(step: int, error: RewardError) -> NoReturn:
-        """Saves the steps taken, since a failed reward says nothing against them."""
+    def save_and_raise(step: int, error: Exception) -> NoReturn:
+        """Saves the steps taken, since a failed reward or callback says nothing against them."""
         if latest and job.config.checkpointing.enabled:
             save(step)
         saver.finish(wait=True)
+        if not isinstance(error, RewardError):
+            raise error
         resumes = f"\nWith output_dir={job.folder.path}, the same command resumes after step {saver.saved_step}"
         raise RewardError(f"{error}{resumes if saver.saved_step else ''}") from error.__cause__
 
@@ -123,13 +145,17 @@ def _take_steps(
             except RewardError as error:
                 save_and_raise(step - 1, error)
             seconds = result.metrics["timing/train/total_step_time"]
-            show(step, f"{_headline(algorithm, result.metrics, 'train')}, {seconds:.1f} s")
+            show(step, f"{headline(algorithm.headline_metrics, result.metrics, 'train')}, {seconds:.1f} s")
             metrics = dict(result.metrics)
-            failure = None
+            failure: Exception | None = None
             try:
                 metrics |= _validate(algorithm, step)
             except RewardError as error:
                 failure = error
+            try:
+                call_back(callbacks, step, metrics)
+            except Exception as error:
+                failure = failure or error
             log(step, metrics)  # before it is judged, so that a step that stops the run is on record
 
             algorithm.check(step, result)
@@ -140,12 +166,17 @@ def _take_steps(
             saver.check_metric(metrics, has_updated=bool(result.updates))
 
             stopped_by = stop.number  # read once, since a signal can come between any two lines
-            if stopped_by or saver.is_due(step):
+            stops_early = step < job.total_steps and is_out_of_patience(job.config, log.history)
+            is_last = bool(stopped_by) or stops_early or step == job.total_steps
+            if job.config.checkpointing.enabled and (is_last or saver.is_due(step, log.history)):
                 save(step)
-            saver.finish(wait=bool(stopped_by) or step == job.total_steps)
+            saver.finish(wait=is_last)
             if stopped_by:
                 where = f"after step {saver.saved_step}" if saver.saved_step else "at the start"
                 raise Interrupted(stopped_by, f"With output_dir={job.folder.path}, the same command resumes {where}")
+            if stops_early:
+                say(f"Stopping early at step {step}, for {job.config.algorithm}.early_stopping_patience")
+                return
 
 
 def _batches(algorithm: Algorithm[Any], steps: range) -> Generator[list[Any], None, None]:
@@ -194,6 +225,7 @@ def _step(algorithm: Algorithm[Any], step: int, batches: Iterator[list[Any]]) ->
         say(f"Profile: each policy worker's trace of step {step} is in {trace.parent}")
     metrics = result.metrics | speed
     metrics["train/lr"] = lr
+    metrics |= {f"train/source/{name}/share": share for name, share in job.source_shares(step).items()}
     metrics["performance/tokens_per_sec"] = result.tokens / speed["timing/train/total_step_time"]
     if step == 1:
         metrics |= algorithm.policy.precision_metrics
@@ -208,29 +240,8 @@ def _validation_is_due(job: Job, step: int) -> bool:
 
 
 def _validate(algorithm: Algorithm[Any], step: int) -> Metrics:
-    examples = algorithm.job.dataset.validation
-    if not (examples and _validation_is_due(algorithm.job, step)):
+    if not (algorithm.job.dataset.validation and _validation_is_due(algorithm.job, step)):
         return {}
-    metrics = in_section("validation", algorithm.validate(step, examples))
-    say(f"validation at step {step}: {_headline(algorithm, metrics, 'validation')}")
+    metrics = algorithm.validation(step)
+    say(f"validation at step {step}: {headline(algorithm.headline_metrics, metrics, 'validation')}")
     return metrics
-
-
-def _headline(algorithm: Algorithm[Any], metrics: Metrics, section: str) -> str:
-    names = [name for name in algorithm.headline_metrics if f"{section}/{name}" in metrics]
-    return ", ".join(f"{name} {metrics[f'{section}/{name}']:.4f}" for name in names)
-
-
-def _summarize(run: PreparedRun, seconds: float) -> None:
-    job, algorithm = run
-    history = job.folder.history()
-    say(f"Finished {job.total_steps} steps in {seconds:.0f} s")
-    for section in ("train", "validation"):
-        lines = {step: _headline(algorithm, metrics, section) for step, metrics in history.items()}
-        steps = [step for step, line in lines.items() if line]
-        for step in dict.fromkeys(steps[:1] + steps[-1:]):
-            say(f"  {section} at step {step}: {lines[step]}")
-    _, sentence = verdict(findings(job.config, history))
-    say(f"  numerics: {sentence}")
-    for label, name in (("metrics", METRICS), ("report", REPORT), ("model", "model")):
-        say(f"  {label}: {job.folder.path / name}")

@@ -74,7 +74,7 @@ def export_bytes(config: RunConfig, model: ModelSizes) -> int:
 
 def disk_parts(config: RunConfig, model: ModelSizes, steps: int | None) -> Parts:
     """Estimates the disk. Without `steps` a run is taken to be long; if it keeps every checkpoint, one is counted."""
-    saving = config.checkpointing
+    saving = config.retention
     saves = math.ceil(steps / saving.save_period) if steps else None
     count = saves or 1
     if saving.keep_top_k:

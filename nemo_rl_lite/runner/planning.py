@@ -8,6 +8,7 @@ from typing import Any
 from nemo_rl_lite.cluster.placement import Placement, split_placement
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.model.expert_settings import check_expert_settings
+from nemo_rl_lite.model.first_adapter import with_adapters_settings
 from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
 from nemo_rl_lite.model.sizes import ModelSizes, measure_model
 from nemo_rl_lite.parallel.dims import check_sizes
@@ -57,6 +58,7 @@ class Planner:
         self._model_config = load_model_config(config.policy.model_name, revision=config.policy.revision)
         limit = position_limit(self._model_config, samples=config.generation is not None)
         length = min(config.policy.max_total_sequence_length, limit or config.policy.max_total_sequence_length)
+        config = config.model_copy(update={"policy": with_adapters_settings(config.policy)})
         self.config: RunConfig = _changed(config, {"policy.max_total_sequence_length": length})
         self._gpu_bytes = gpu_bytes
         self.sizes = functools.cache(self._measure)

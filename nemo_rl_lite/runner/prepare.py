@@ -18,18 +18,26 @@ from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.data.builder import GroupBuilder
 from nemo_rl_lite.data.chat.encoder import ChatEncoder
 from nemo_rl_lite.data.chat.tokenizer import load_tokenizer, new_tokens
-from nemo_rl_lite.data.dataset import Dataset, load_dataset
+from nemo_rl_lite.data.dataset import Dataset, Rows, load_dataset
 from nemo_rl_lite.data.records import Recipe
+from nemo_rl_lite.model.first_adapter import with_adapters_settings
 from nemo_rl_lite.model.pretrained import load_model_config, position_limit, quiet_transformers
 from nemo_rl_lite.model.stopping import configured_stop_ids
 from nemo_rl_lite.model.vocabulary import resized_vocabulary
 from nemo_rl_lite.runner.revisions import find_revisions, pinned
+from nemo_rl_lite.tracking.learning import judge_settings
 from nemo_rl_lite.tracking.run_folder import RunFolder, timestamped_folder
 from nemo_rl_lite.tracking.tensorboard_run import check_tensorboard
-from nemo_rl_lite.tracking.wandb_run import check_wandb
+from nemo_rl_lite.tracking.wandb_client import check_wandb
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say, warn
 from nemo_rl_lite.utils.user_code import sources_of
+
+
+class LoadedEncoder(NamedTuple):
+    encoder: ChatEncoder
+    model_config: PreTrainedConfig
+    vocabulary: int  # with the added tokens
 
 
 class LoadedData(NamedTuple):
@@ -61,10 +69,11 @@ def _vocabulary(config: RunConfig, model_config: PreTrainedConfig) -> int:
     resized = resized_vocabulary(size, added)
     if resized > size:
         say(f"Vocabulary: resized from {size} to {resized} tokens")
-    if added and config.policy.dtensor_cfg.lora_cfg.enabled:
+    lora = config.policy.dtensor_cfg.lora_cfg
+    if added and lora.enabled and not lora.modules_to_save:
         warn(
             "LoRA does not train the embeddings of policy.tokenizer.add_tokens, and adapter/ does not hold them. "
-            "Use model/, or train in full"
+            "Use model/, or name the embedding and the head in policy.dtensor_cfg.lora_cfg.modules_to_save"
         )
     return resized
 
@@ -80,13 +89,19 @@ def _encoder(config: RunConfig, model_config: PreTrainedConfig, vocabulary: int)
     return ChatEncoder(load_tokenizer(policy), kwargs, config.data.special_tokens, [*configured, *asked])
 
 
-def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
-    """Tokenizes the data, or finds it in the cache. It reads no weights."""
+def load_encoder(config: RunConfig) -> LoadedEncoder:
     quiet_transformers()
     revision = config.policy.revision
     model_config = load_model_config(config.policy.model_name, revision=revision)
     at_revision = f", at revision {revision}" if revision else ""
     say(f"Model: {config.policy.model_name} ({model_config.model_type}){at_revision}")
+    vocabulary = _vocabulary(config, model_config)
+    return LoadedEncoder(_encoder(config, model_config, vocabulary), model_config, vocabulary)
+
+
+def load_data(config: RunConfig, evaluates: bool = False, rows: Rows | None = None) -> LoadedData:
+    """Tokenizes the data, or finds it in the cache. It reads no weights."""
+    encoder, model_config, vocabulary = load_encoder(config)
     max_length = config.policy.max_total_sequence_length
     context_length = position_limit(model_config, samples=config.generation is not None)
     if context_length and context_length < max_length:
@@ -94,9 +109,7 @@ def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
         max_length = context_length
 
     builder = algorithm_class(config.algorithm).group_builder(config)
-    vocabulary = _vocabulary(config, model_config)
-    encoder = _encoder(config, model_config, vocabulary)
-    dataset = load_dataset(config.data, Recipe(builder, max_length), encoder, config.schedule.seed, evaluates)
+    dataset = load_dataset(config.data, Recipe(builder, max_length), encoder, config.schedule.seed, evaluates, rows)
     if dataset.largest_id >= vocabulary:
         raise InputError(
             f"policy.tokenizer: gives the token id {dataset.largest_id}, but the model has only {vocabulary} tokens"
@@ -104,13 +117,27 @@ def load_data(config: RunConfig, evaluates: bool = False) -> LoadedData:
     return LoadedData(builder, encoder, dataset, max_length)
 
 
+def _check_early_stopping(job: Job) -> None:
+    schedule = job.config.schedule
+    if not schedule.early_stopping_patience:
+        return
+    name = job.config.algorithm
+    if not (job.dataset.validation and schedule.val_period):
+        raise InputError(f"{name}.early_stopping_patience needs validation data, and a {name}.val_period above 0")
+    metric = job.config.ranking.metric_name or ""
+    if not metric.startswith("validation/"):
+        raise InputError(f"checkpointing.metric_name: early stopping needs a validation metric, got {metric}")
+    say(f"Early stopping: after {schedule.early_stopping_patience} validation(s) without a better {metric}")
+
+
 def _check_ranking(job: Job) -> None:
-    """Checks that every checkpoint will have the metric that ranks it."""
-    config = job.config.checkpointing
+    """Checks that the best checkpoints will have the metric that ranks them."""
+    config = job.config.retention
     if not (config.enabled and config.metric_name):
         return
     period = job.config.schedule.val_period
-    validates_at_saves = job.dataset.validation and period and config.save_period % period == 0
+    saves_the_best = job.config.schedule.early_stopping_patience
+    validates_at_saves = job.dataset.validation and period and (saves_the_best or config.save_period % period == 0)
     if config.metric_name.startswith("validation/") and not validates_at_saves:
         raise InputError(
             f"checkpointing.metric_name: {config.metric_name} needs validation data, and a checkpointing.save_period "
@@ -120,8 +147,25 @@ def _check_ranking(job: Job) -> None:
     say(f"Checkpoints: the best are those with the {best} {config.metric_name}")
 
 
+def _describe_training(job: Job) -> str:
+    policy = job.config.policy
+    schedule = policy.scheduler
+    steps = job.total_steps
+    warmup = f" after {schedule.warmup_of(steps)} step(s) of warm-up" if schedule.warmup_of(steps) else ""
+    lora = f", LoRA of rank {policy.dtensor_cfg.lora_cfg.dim}" if policy.dtensor_cfg.lora_cfg.enabled else ""
+    return (
+        f"Training: {job.config.algorithm}{lora}, {steps} steps ({steps / job.steps_per_epoch:.3g} epochs) of "
+        f"{job.config.examples_per_step} examples; {policy.optimizer.name} at a rate of "
+        f"{policy.optimizer.kwargs.lr:g}, {schedule.name}{warmup}"
+    )
+
+
 def _check_training(job: Job) -> None:
     config = job.config
+    say(_describe_training(job))
+    for finding in judge_settings(config, job.total_steps):
+        warn(f"{finding.title_clause}. {finding.text}")
+    _check_early_stopping(job)
     check_wandb(config.logger)
     check_tensorboard(config.logger)
     _check_ranking(job)
@@ -150,17 +194,18 @@ def _users_code(config: RunConfig) -> dict[str, dict[str, str]]:
     return {key: digests for key, digests in code.items() if digests}
 
 
-def prepare_run(config: RunConfig, evaluates: bool = False) -> PreparedRun:
+def prepare_run(config: RunConfig, evaluates: bool = False, rows: Rows | None = None) -> PreparedRun:
     algorithm = algorithm_class(config.algorithm).create(config)
     folder = RunFolder(Path(config.output_dir or timestamped_folder(config.algorithm)))
     if not evaluates:
         folder.check_usable()
     checkpoint_dir = Path(config.checkpointing.checkpoint_dir or folder.path / "checkpoints")
-    checkpoints = CheckpointStore(checkpoint_dir.expanduser().absolute(), config.checkpointing)
+    checkpoints = CheckpointStore(checkpoint_dir.expanduser().absolute(), config.retention)
     revisions = find_revisions(config, {} if evaluates else _earlier_record(folder, checkpoints))
     provenance = Provenance(config.model_dump(mode="json"), revisions, _users_code(config))
     config = pinned(config, revisions)
-    data = load_data(config, evaluates)
+    config = config.model_copy(update={"policy": with_adapters_settings(config.policy)})
+    data = load_data(config, evaluates, rows)
     job = Job(config, folder, checkpoints, data.encoder, data.dataset, data.max_length, evaluates, provenance)
     if not evaluates:
         _check_training(job)

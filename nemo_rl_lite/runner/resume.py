@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.algorithms.job import Job
@@ -9,9 +10,11 @@ from nemo_rl_lite.algorithms.registry import SCHEMAS
 from nemo_rl_lite.checkpoint.store import FORMAT, Checkpoint, Hasher, check_format
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.data import notes
+from nemo_rl_lite.model.first_adapter import ADAPTER_KEY
 from nemo_rl_lite.model.pretrained import model_fingerprint
 from nemo_rl_lite.runner.changes import changed_settings, edited_code
 from nemo_rl_lite.runner.ownership import check_owner, folders_of
+from nemo_rl_lite.tracking.best import is_out_of_patience
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.redaction import redacted
 from nemo_rl_lite.utils.terminal import say, warn
@@ -19,6 +22,7 @@ from nemo_rl_lite.utils.terminal import say, warn
 Record = dict[str, Any]  # says which run this is, in output_dir and in each checkpoint
 
 _NO_EFFECT_ON_TRAINING = ("output_dir", "cluster.", "logger.", "checkpointing.")
+_LATER_IDENTITY = ("optimizer", "frozen modules", "first adapter", "modules to save")  # None in earlier records
 _DATA_KEYS = ("data.", "policy.tokenizer.", "policy.max_total_sequence_length")
 
 
@@ -49,6 +53,10 @@ def _identity(job: Job) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "rows a step": config.examples_per_step,
         "LoRA": [lora.dim, lora.alpha, lora.target_modules, *on_experts] if lora.enabled else None,
+        "optimizer": None if config.policy.optimizer.name == "adamw" else config.policy.optimizer.name,
+        "frozen modules": config.policy.frozen_modules or None,
+        "first adapter": lora.adapter and model_fingerprint(lora.adapter),
+        "modules to save": lora.modules_to_save or None,
         **of_teacher,
     }
 
@@ -62,6 +70,8 @@ def _new_record(job: Job) -> Record:
         "id": uuid.uuid4().hex[:12],
         "identity": _identity(job),
         "settings": redacted(job.provenance.settings | {"output_dir": str(job.folder.path)}),
+        "total_steps": job.total_steps,
+        "working_dir": str(Path.cwd()),
         "tokens_version": notes.TOKENS_VERSION,
         "folders": folders_of(job),
         "revisions": job.provenance.revisions,
@@ -93,10 +103,11 @@ def _check_same_run(job: Job, earlier: Record, now: Record, where: str) -> None:
     # A fingerprint means nothing to the user, so the message names the keys behind it.
     keys_behind = {
         "model": ("policy.model_name",),
+        "first adapter": (ADAPTER_KEY,),
         "teacher": ("teacher.model_name",),
         "training data": (*_DATA_KEYS, *job.config.data_keys),
     }
-    for name, was in earlier["identity"].items():
+    for name, was in (dict.fromkeys(_LATER_IDENTITY) | earlier["identity"]).items():
         value = now["identity"].get(name)
         if value == was:
             continue
@@ -129,7 +140,10 @@ def _check_finished_run(job: Job, earlier: Record, now: Record) -> None:
             f"output_dir: {folder} holds a finished run with other settings ({', '.join(changed)}). "
             "Name another folder, or give it more steps and epochs to extend it"
         )
-    say(f"The run in {folder} has finished its {job.total_steps} steps; more steps and epochs would extend it")
+    if earlier["exported_step"] == job.total_steps:
+        say(f"The run in {folder} has finished its {job.total_steps} steps; more steps and epochs would extend it")
+    else:
+        say(f"The run in {folder} stopped early, at step {earlier['exported_step']}; more patience would extend it")
     for text in edited_code(earlier, now).values():
         warn(f"{text} since the run finished; name another output_dir to train with it")
 
@@ -160,6 +174,13 @@ def _check_checkpoint(job: Job, checkpoint: Checkpoint, now: Record) -> None:
         raise InputError(f"{checkpoint.path} is past the end of this run, which has {steps} steps; raise max_num_steps")
 
 
+def _has_ended(job: Job, exported_step: int | None) -> bool:
+    if exported_step is None or exported_step == job.total_steps:
+        return exported_step is not None
+    history = job.folder.history()
+    return exported_step == max(history, default=None) and is_out_of_patience(job.config, history)
+
+
 def find_resume_point(job: Job) -> ResumePoint:
     """Finds the latest checkpoint. It writes nothing and reads no tensors, which `confirm` does on the workers."""
     folder = job.folder.path
@@ -170,7 +191,7 @@ def find_resume_point(job: Job) -> ResumePoint:
         _check_same_run(job, earlier, now, f"output_dir: {folder}")
         _check_same_reference(job, earlier, now, f"output_dir: {folder}")
         now["id"] = earlier["id"]
-    if earlier.get("exported_step") == job.total_steps and (folder / "model").exists():
+    if _has_ended(job, earlier.get("exported_step")) and (folder / "model").exists():
         _check_finished_run(job, earlier, now)
         return ResumePoint(now, is_finished=True)
 

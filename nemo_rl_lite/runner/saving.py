@@ -1,6 +1,7 @@
 """Saves checkpoints while training continues. One that cannot be written is reported, and costs no earlier one."""
 
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from nemo_rl_lite.checkpoint.tensors import Part
 from nemo_rl_lite.cluster.model import Model
 from nemo_rl_lite.model.state import BackgroundWrite
 from nemo_rl_lite.runner.resume import ResumePoint
+from nemo_rl_lite.tracking.best import best_step
+from nemo_rl_lite.tracking.verdict import History
 from nemo_rl_lite.utils.errors import InputError
 from nemo_rl_lite.utils.terminal import say, warn
 
@@ -29,19 +32,27 @@ class Saver:
         self._job = job
         self._policy = policy
         self._record = resume_point.record
-        self._config = job.config.checkpointing
+        self._config = job.config.retention
         self._store = job.checkpoints
         self._writing: tuple[Path, dict[str, Any]] | None = None
         self._has_found_metric = False
+        self._began_at = time.monotonic()
         self.saved_step = resume_point.step
 
-    def is_due(self, step: int) -> bool:
-        return self._config.enabled and (step % self._config.save_period == 0 or step == self._job.total_steps)
+    def is_due(self, step: int, history: History) -> bool:
+        """Whether to save by the step, by the clock, or since early stopping may come back to this step."""
+        config = self._job.config
+        minutes = self._config.save_period_minutes
+        is_overdue = minutes is not None and time.monotonic() - self._began_at >= 60 * minutes
+        may_be_best = config.schedule.early_stopping_patience and self._config.metric_name in history[step]
+        is_best = bool(may_be_best) and best_step(config, history, history.keys() - {0}) == step
+        return step % self._config.save_period == 0 or is_overdue or is_best
 
     def check_metric(self, metrics: dict[str, float], has_updated: bool) -> None:
         """Finds a misspelt `metric_name` at the first step that should have it, and not at the first save."""
         name = self._config.metric_name
-        if not (self._config.enabled and name) or self._has_found_metric:
+        is_used = self._config.enabled or self._job.config.schedule.early_stopping_patience
+        if not (is_used and name) or self._has_found_metric:
             return
         is_validation = name.startswith("validation/")
         known = [key for key in metrics if key.startswith("validation/") == is_validation]
@@ -53,6 +64,7 @@ class Saver:
     def begin(self, step: int, state: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Starts a save, and returns once the workers have copied their state."""
         self.finish(wait=True)
+        self._began_at = time.monotonic()
         try:
             self._job.folder.sync_logs()
             partial = self._store.new_partial(step)

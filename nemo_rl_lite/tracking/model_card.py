@@ -2,17 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 # The end of the heading, then the fenced facts. Cards that earlier versions wrote must match too.
 _FACTS = re.compile(r"by nemo_rl_lite\n\n(?P<fence>`+)yaml\n(?P<facts>.*)(?P=fence)", re.DOTALL)
-
-
-class Parent(NamedTuple):
-    name: str
-    revision: str | None  # its commit, if it is a hub model
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:
@@ -25,33 +20,37 @@ def _fence_for(text: str) -> str:
     return "`" * max(3, longest + 1)
 
 
-def write_model_card(
-    folder: Path, algorithm: str, data_hash: str, settings: dict[str, Any], revision: str | None
-) -> None:
-    """Writes a card with the hub's metadata, the parent model, the training data's hash and the settings."""
-    parent = settings["policy"]["model_name"]
+def write_model_card(folder: Path, record: dict[str, Any], step: int) -> None:
+    """Writes a card with the hub's metadata and, from a run's record, the parent, the data's hash and the settings."""
+    identity = record["identity"]
+    algorithm = identity["algorithm"]
+    parent = record["settings"]["policy"]["model_name"]
     metadata = {"library_name": "transformers", "tags": [algorithm, "nemo-rl-lite"]}
-    if not Path(parent).is_dir():  # the hub refuses a card whose base model is not one of its ids
+    if identity["model"] == parent:  # a folder is known by a hash; the hub refuses a base that is not one of its ids
         metadata["base_model"] = parent
-    pinned = {"parent_revision": revision} if revision else {}
-    facts = _as_yaml({"parent": parent, **pinned, "training_tokens_sha256": data_hash, "settings": settings})
-    fence = _fence_for(facts)
+    facts = {
+        "parent": parent,
+        "parent_revision": record.get("revisions", {}).get("model"),
+        "step": step,
+        "training_tokens_sha256": identity["training data"],
+        "working_dir": record.get("working_dir"),
+        "settings": record["settings"],
+    }
+    text = _as_yaml({name: fact for name, fact in facts.items() if fact is not None})
+    fence = _fence_for(text)
     card = (
         f"---\n{_as_yaml(metadata)}---\n\n"
         f"# A model trained with {algorithm.upper()} by nemo_rl_lite\n\n"
-        f"{fence}yaml\n{facts}{fence}\n"
+        f"{fence}yaml\n{text}{fence}\n"
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 
-def parent_of(folder: Path) -> Parent | None:
-    """Returns the model that this one was trained from, or None if it has no card of ours."""
+def read_model_card(folder: Path) -> dict[str, Any]:
+    """Returns the facts in a model's card, or nothing if it has no card of ours."""
     try:
-        card = (folder / "README.md").read_text("utf-8")
-        match = _FACTS.search(card)
-        if not match:
-            return None
-        facts = yaml.safe_load(match["facts"])
-        return Parent(str(facts["parent"]), facts.get("parent_revision"))
+        match = _FACTS.search((folder / "README.md").read_text("utf-8"))
+        facts = yaml.safe_load(match["facts"]) if match else {}
+        return facts if isinstance(facts["settings"]["policy"], dict) else {}
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-        return None
+        return {}

@@ -12,9 +12,11 @@ import jinja2
 from nemo_rl_lite.config.schema import RunConfig
 from nemo_rl_lite.config.validate import leaves
 from nemo_rl_lite.tracking import charts
+from nemo_rl_lite.tracking.best import best_step, describe_step
+from nemo_rl_lite.tracking.learning import all_findings
 from nemo_rl_lite.tracking.panels import SECTIONS
 from nemo_rl_lite.tracking.run_folder import RunFolder
-from nemo_rl_lite.tracking.verdict import Finding, History, Level, findings, verdict
+from nemo_rl_lite.tracking.verdict import Finding, History, Level, verdict
 from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.files import write_atomically
 from nemo_rl_lite.utils.redaction import redacted
@@ -22,6 +24,7 @@ from nemo_rl_lite.utils.terminal import visible
 
 SAMPLES_A_STEP = 8
 _SIGNATURE = b'<meta name="generator" content="nemo-rl-lite">'
+_NAMING = ("output_dir", "logger.wandb.name")
 _HEADLINE = [
     "train/loss",
     "validation/loss",
@@ -43,6 +46,7 @@ class _Run:
     history: History
     samples: dict[int, list[dict[str, Any]]]
     findings: list[Finding]
+    best: str | None
 
     @property
     def verdict(self) -> tuple[Level, str]:
@@ -70,7 +74,10 @@ def _read(run: ReportedRun) -> _Run:
     for key, value in leaves(record.get("settings")):
         if "<secret" in str(value):  # the config may have a default in its place
             settings[key] = redacted(value)
-    return _Run(name, config.algorithm, is_finished, settings, history, samples, findings(config, history))
+    found = all_findings(config, history, record.get("total_steps") or record.get("exported_step"))
+    best = best_step(config, history)
+    described = None if best is None else describe_step(config, history, best)
+    return _Run(name, config.algorithm, is_finished, settings, history, samples, found, described)
 
 
 def _curves(runs: list[_Run], panel: tuple[str, ...]) -> list[charts.Curve]:
@@ -118,7 +125,7 @@ def _template() -> jinja2.Template:
 def _render(runs: list[_Run]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     settings = {key: [_as_text(run.settings.get(key, "")) for run in runs] for key in keys}
-    differing = {key: values for key, values in settings.items() if len(set(values)) > 1 and key != "output_dir"}
+    differing = {key: values for key, values in settings.items() if len(set(values)) > 1 and key not in _NAMING}
     last = {name: [run.series(name)[-1:] for run in runs] for name in _HEADLINE}
     return _template().render(
         runs=runs,

@@ -27,12 +27,16 @@ _LOGS = (METRICS, SAMPLES, VALIDATION_SAMPLES)
 _OURS = ("config.yaml", *_LOGS, "model", "adapter", "model.partial")
 
 
+def without_interpolation(text: str) -> str:
+    """Escapes each ${, which Hydra would read as the start of an interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+
+
 class _ConfigDumper(yaml.SafeDumper):
     """Writes text so that `--config` reads the same text back, taking a secret from the environment again."""
 
     def represent_text(self, text: str) -> yaml.Node:
-        escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)  # or it would be an interpolation
-        escaped = MARK.sub(r"${oc.env:\1}", escaped)
+        escaped = MARK.sub(r"${oc.env:\1}", without_interpolation(text))
         looks_numeric = re.fullmatch(r"[-+.\d_eE]+", text)  # 1e5 is text to YAML 1.1, but a number to Hydra
         return self.represent_scalar("tag:yaml.org,2002:str", escaped, style="'" if looks_numeric else None)
 
@@ -61,6 +65,12 @@ def _parse_entry(line: bytes) -> dict[str, Any] | None:
 
 def timestamped_folder(algorithm: str) -> Path:
     return Path("outputs", f"{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+
+
+def model_of(name: str) -> str:
+    """Returns a finished run's model/, or any other name as it is."""
+    folder = Path(name).expanduser()
+    return str(folder / "model") if (folder / RECORD).exists() and (folder / "model").is_dir() else name
 
 
 class RunFolder:
@@ -163,13 +173,13 @@ class RunFolder:
             ) from None
 
     @contextmanager
-    def writing_model(self, step: int) -> Iterator[Path]:
-        """Yields a folder that replaces model/ once it is whole. An adapter/ in it is moved up."""
+    def writing_model(self, last_step: int, model_step: int) -> Iterator[Path]:
+        """Yields a folder for the weights of `model_step`. It replaces model/ once whole, and its adapter/ moves up."""
         with self._writing(), atomic_folder(self.path / "model") as partial:
             yield partial
             if (partial / "adapter").exists():
                 publish_folder(partial / "adapter", self.path / "adapter")
-        self.note(exported_step=step)
+        self.note(exported_step=last_step, model_step=model_step)
 
 
 def save_evaluated_samples(folder: RunFolder, algorithm: str, samples: list[dict[str, Any]]) -> Path:

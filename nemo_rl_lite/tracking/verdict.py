@@ -23,6 +23,11 @@ class Finding(NamedTuple):
         """The text, to put inside a message."""
         return self.text[0].lower() + self.text[1:].removesuffix(".")
 
+    @property
+    def title_clause(self) -> str:
+        first, space, rest = self.title.partition(" ")
+        return (first.lower() if first == first.capitalize() else first) + space + rest  # but "LoRA" stays
+
 
 def _series(history: History, name: str) -> dict[int, float]:
     return {step: metrics[name] for step, metrics in history.items() if name in metrics}
@@ -112,7 +117,7 @@ def verdict(found: list[Finding]) -> tuple[Level, str]:
     """Returns the worst level, and one sentence."""
     wordings: dict[Level, str] = {"error": "Do not trust these numbers", "warning": "Take care"}
     for level, wording in wordings.items():
-        titles = [finding.title.lower() for finding in found if finding.level == level]
+        titles = [finding.title_clause for finding in found if finding.level == level]
         if titles:
             return level, f"{wording}: {'; '.join(titles)}."
     return ("ok", "Every check of the numerics passed.") if found else ("warning", "No update is on record to judge.")

@@ -1,95 +1,24 @@
-"""Logs a run to wandb. It never prompts, goes offline if nobody is logged in, and never stops training by failing."""
+"""Logs a run to wandb. A failure never stops training, and once it is over wandb gets the steps that it missed."""
 
 import json
-import os
-import shlex
-import sys
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.config.schema import LoggerConfig, RunConfig
+from nemo_rl_lite.config.schema import RunConfig
+from nemo_rl_lite.tracking.best import best_step
+from nemo_rl_lite.tracking.learning import all_findings
 from nemo_rl_lite.tracking.run_folder import RunFolder
-from nemo_rl_lite.tracking.verdict import findings, verdict
-from nemo_rl_lite.utils.compat.wandb import metadata_settings
-from nemo_rl_lite.utils.errors import InputError, summarize
-from nemo_rl_lite.utils.redaction import redacted
-from nemo_rl_lite.utils.terminal import say, visible, warn
+from nemo_rl_lite.tracking.verdict import Finding, findings, verdict
+from nemo_rl_lite.tracking.wandb_client import import_wandb, server_answers, start_run, stop_service
+from nemo_rl_lite.utils.errors import summarize
+from nemo_rl_lite.utils.terminal import visible, warn
 
-FINISH_SECONDS = 120  # for the last upload; what is left stays on the disk
-OFFLINE_MODES = ("offline", "dryrun")
+FIRST_RETRY_SECONDS = 60.0  # it doubles with each retry
+LONGEST_RETRY_SECONDS = 1800.0
 SAMPLES_KEY = "samples"
 TABLE_PERIOD = 10  # in steps, since wandb stores each table as an artifact
-
-
-def import_wandb() -> Any:
-    """Imports wandb, with its error reporting and its own messages off unless the user has set them."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ.setdefault("WANDB_SILENT", "true")
-    try:
-        import wandb
-    except ImportError:
-        raise InputError("wandb is not installed; install it, or set logger.wandb_enabled=false") from None
-    return wandb
-
-
-def check_wandb(config: LoggerConfig) -> None:
-    """Refuses, before any weights load, what would stop wandb from starting."""
-    if not config.wandb_enabled:
-        return
-    wandb = import_wandb()
-    try:
-        wandb.Settings(project=config.wandb.project)
-    except (wandb.Error, ValueError) as error:
-        raise InputError(f"logger.wandb.project: {summarize(error)}") from None
-
-
-def _stop_service(wandb: Any) -> None:
-    """Stops wandb's background process."""
-    with suppress(Exception):  # it may be dead already
-        wandb.teardown()
-
-
-def _start_run(wandb: Any, config: LoggerConfig, folder: Path, settings: dict[str, Any], run_id: str) -> Any:
-    """Starts a wandb run in the mode that is asked for, or offline if it cannot go online."""
-
-    def init(mode: str, **options: Any) -> Any:
-        has_secret = redacted(sys.argv) != sys.argv
-        metadata = metadata_settings(enabled=not has_secret)  # the metadata holds the command line
-        return wandb.init(
-            project=config.wandb.project,
-            name=redacted(config.wandb.name or folder.name),
-            id=os.environ.get("WANDB_RUN_ID") or run_id,
-            mode=mode,
-            dir=folder,
-            config=settings,
-            settings=wandb.Settings(console="off", finish_timeout=FINISH_SECONDS, **metadata),
-            **options,
-        )
-
-    def init_offline(reason: str) -> Any:
-        run = init("offline")
-        run_dir = shlex.quote(str(Path(run.dir).parent))
-        say(f"wandb: offline, {reason}; to upload: wandb sync {run_dir}")
-        return run
-
-    mode = config.wandb.mode or wandb.setup().settings.mode  # the latter reflects WANDB_MODE and `wandb offline`
-    if mode in OFFLINE_MODES:
-        return init_offline("as asked")
-    if mode == "disabled":
-        say("wandb: disabled, as asked")
-        return init(mode)
-    try:
-        if wandb.login(prompt=False, verify=False):
-            run = init("online", resume="allow", allow_val_change=True)
-            say(f"wandb: {run.url}")
-            return run
-        reason = "since nobody is logged in"
-    except Exception as error:  # wandb's clients raise their own kinds
-        reason = f"since going online failed ({summarize(error)})"
-        _stop_service(wandb)  # or it would keep the run's id in use
-    return init_offline(reason)
 
 
 def _samples_table(wandb: Any, samples: Iterable[dict[str, Any]]) -> Any:
@@ -109,69 +38,115 @@ def _samples_table(wandb: Any, samples: Iterable[dict[str, Any]]) -> Any:
     return table
 
 
-class _Tracker:
-    """Sends metrics, samples and alerts to one wandb run, until wandb first fails."""
+class Tracker:
+    """Sends metrics, samples and alerts to one wandb run."""
 
-    def __init__(self, config: RunConfig, folder: RunFolder, record: dict[str, Any], last_step: int) -> None:
+    def __init__(self, config: RunConfig, folder: RunFolder, record: dict[str, Any]) -> None:
         self._wandb = import_wandb()
         self._config = config
         self._folder = folder
-        self._last_step = last_step
-        self._alerted: set[str] = set()
-        self._failed = False
-        self._run: Any = None
-        with self._warn_on_failure():
-            self._run = _start_run(self._wandb, config.logger, folder.path, record["settings"], record["id"])
-            self._first_step = self._run.step  # online, the one after its last; an offline file starts empty
+        self._record = record
+        self._alerts: dict[str, Finding] = {}
+        self._run: Any = None  # None after a failure
+        self._is_cut_off = False
+        self._has_warned = False
+        self._retry_seconds = FIRST_RETRY_SECONDS
+        self._tried_at = time.monotonic()
+        with self._surviving():
+            self._start()
+
+    def _start(self) -> None:
+        settings = self._record["settings"]
+        started = start_run(self._wandb, self._config.logger, self._folder.path, settings, self._record["id"])
+        self._run, self._is_cut_off = started
+        self._next_step = self._run.step  # online, the one after its last; an offline file starts empty
 
     @contextmanager
-    def _warn_on_failure(self) -> Iterator[None]:
+    def _surviving(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not self._failed:
-                warn(f"wandb failed, so logging to it stops; metrics.jsonl has every step: {summarize(error)}")
-            self._failed = True
+            if not self._has_warned:
+                warn(f"wandb failed, and will be tried again; metrics.jsonl has every step: {summarize(error)}")
+            self._has_warned = True
+            self._tried_at = time.monotonic()
+            if self._run:
+                with suppress(Exception):
+                    self._run.finish(1)
+            self._run = None
+            stop_service(self._wandb)  # so that the next try starts a new one
+
+    def _reconnect(self) -> None:
+        """Starts the run again if wandb has failed, or its server is back, and sends all that is on record."""
+        self._tried_at = time.monotonic()
+        self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
+        if self._run:
+            if not (self._is_cut_off and server_answers(self._wandb)):
+                return
+            self._run.finish()
+        self._start()
+        for step, metrics in self._folder.history().items():
+            self._send(step, metrics)
+        for finding in self._alerts.values():
+            self._send_alert(finding)
+
+    def _send(self, step: int, metrics: dict[str, float]) -> None:
+        if self._run is None or step < self._next_step:
+            return
+        values: dict[str, Any] = dict(metrics)
+        samples = [sample for sample in self._folder.recent_samples if sample["step"] <= step]
+        is_table_step = step in (1, self._record["total_steps"]) or step % TABLE_PERIOD == 0
+        if samples and is_table_step:
+            values[SAMPLES_KEY] = _samples_table(self._wandb, samples)
+        self._run.log(values, step=step, commit=True)
+        self._next_step = step + 1
+
+    def _send_alert(self, finding: Finding) -> None:
+        if self._run:
+            self._run.alert(finding.title, finding.text, level="ERROR" if finding.level == "error" else "WARN")
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        if self._failed or step < self._first_step:
-            return
-        with self._warn_on_failure():
-            values: dict[str, Any] = dict(metrics)
-            samples = [sample for sample in self._folder.recent_samples if sample["step"] <= step]
-            is_table_step = step in (1, self._last_step) or step % TABLE_PERIOD == 0
-            if samples and is_table_step:
-                values[SAMPLES_KEY] = _samples_table(self._wandb, samples)
-            self._run.log(values, step=step, commit=True)
-            self._alert(step, metrics)
+        """Sends a step, unless wandb's run already has it, and an alert for each new fault in the numerics."""
+        with self._surviving():
+            if time.monotonic() - self._tried_at >= self._retry_seconds:
+                self._reconnect()
+            self._send(step, metrics)
+        for finding in findings(self._config, {step: metrics}):
+            self.alert(finding)
 
-    def _alert(self, step: int, metrics: dict[str, float]) -> None:
-        """Sends an alert for each numerical problem, the first time that it appears."""
-        for level, title, text in findings(self._config, {step: metrics}):
-            if level != "ok" and title not in self._alerted:
-                self._alerted.add(title)
-                self._run.alert(title, text, level="ERROR" if level == "error" else "WARN")
+    def alert(self, finding: Finding) -> None:
+        if finding.level == "ok" or finding.title in self._alerts:
+            return
+        self._alerts[finding.title] = finding
+        with self._surviving():
+            self._send_alert(finding)
+
+    def _summary(self) -> dict[str, Any]:
+        history = self._folder.history()
+        summary: dict[str, Any] = {
+            "numerics": verdict(findings(self._config, history))[1],
+            "verdict": verdict(all_findings(self._config, history, self._record["total_steps"]))[1],
+        }
+        best = best_step(self._config, history)
+        if best is not None:
+            name = self._config.ranking.metric_name or ""
+            summary |= {"best/step": best, f"best/{name}": history[best][name]}
+        return summary
 
     def finish(self, exit_code: int) -> None:
-        """Adds the verdict on the numerics to the run's summary, and ends the run."""
-        if self._run:
-            with self._warn_on_failure():
-                if not self._failed:
-                    self._run.summary["numerics"] = verdict(findings(self._config, self._folder.history()))[1]
-                self._run.finish(exit_code)
-        if self._failed:
-            _stop_service(self._wandb)  # so that the next run starts a new one
+        """Adds the verdict and the best step to the run's summary, and ends the run."""
+        with self._surviving():
+            self._reconnect()
+            self._run.summary.update(self._summary())
+            self._run.finish(exit_code)
 
 
 @contextmanager
-def wandb_run(
-    config: RunConfig, folder: RunFolder, record: dict[str, Any], last_step: int
-) -> Iterator[Callable[[int, dict[str, float]], None]]:
-    """Yields `log(step, metrics)`, which skips the steps that wandb's run already has."""
-    tracker = _Tracker(config, folder, record, last_step)
+def wandb_run(config: RunConfig, folder: RunFolder, record: dict[str, Any]) -> Iterator[Tracker]:
+    tracker = Tracker(config, folder, record)
     exit_code = 1
     try:  # not wandb's `with run`, which prints a traceback for every exception
-        yield tracker.log
+        yield tracker
         exit_code = 0
     finally:
         tracker.finish(exit_code)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from nemo_rl_lite.tracking.panels import SECTIONS
-from nemo_rl_lite.tracking.wandb_run import OFFLINE_MODES, SAMPLES_KEY, import_wandb
+from nemo_rl_lite.tracking.wandb_client import OFFLINE_MODES, import_wandb
+from nemo_rl_lite.tracking.wandb_run import SAMPLES_KEY
 from nemo_rl_lite.utils.errors import InputError, RunError, summarize
 
 

@@ -81,6 +81,11 @@ def print_result(text: str) -> None:
     _console.print(_encodable(_sanitized(text)))
 
 
+def stream_result(text: str) -> None:
+    """Prints a piece of a result at once, with no line end."""
+    print(_encodable(_sanitized(text)), end="", flush=True)
+
+
 def say_error(text: str) -> None:
     """Prints why a command failed on stderr, however logging is configured."""
     print(_encodable(_sanitized(text)), file=sys.stderr)

@@ -18,11 +18,12 @@ from nemo_rl_lite.model.invariance import has_experts, known_obstacle, trace
 from nemo_rl_lite.model.lazy import read
 from nemo_rl_lite.model.loading import allocate, check_model_parallel, copy_weights, fill, read_on_first_rank
 from nemo_rl_lite.model.logprob_model import LogprobModel
+from nemo_rl_lite.model.muon import CompensatedMuon, make_optimizer
 from nemo_rl_lite.model.observed_dtypes import Observed, describe, observe_dtypes
-from nemo_rl_lite.model.optimizer import CompensatedAdamW
 from nemo_rl_lite.model.sizes import cached_values, measure_model
 from nemo_rl_lite.model.transforms.attention import describe_attention
 from nemo_rl_lite.model.transforms.fp8 import Fp8
+from nemo_rl_lite.model.transforms.freezing import describe_freezing
 from nemo_rl_lite.model.transforms.order import TRANSFORMS, Build
 from nemo_rl_lite.model.vocabulary import untrained_rows
 from nemo_rl_lite.ops.backends import cpu
@@ -54,7 +55,7 @@ class LoadReport:
     notes: list[str]
     vocabulary: int
     cached_values: int  # that a sampler's KV cache holds for a token
-    unlearnable_ids: list[int]  # terminators whose untrained head rows LoRA cannot change; only rank 0 knows
+    unlearnable_ids: list[int]  # terminators whose untrained head rows are frozen; only rank 0 knows
     decoder: DecoderSpec | None  # if it was asked to be batch-invariant, and is
     invariance_obstacle: str | None  # if it was asked to be, and is not
 
@@ -86,17 +87,19 @@ class Loader:
 
         build = self._build(request.trainable, config.dtensor_cfg.cpu_offload)
         lm = build.lm
-        unlearnable = self._unlearnable(lm, weights) if build.adapters and weights else []
+        unlearnable = self._unlearnable(lm, weights) if weights else []
         fill(lm, weights, self._dims.device)
         notes = self._spec.notes + check_model_parallel(self._spec, lm, self._dims)
-        copy = self._frozen_copy(lm) if request.reference and not build.adapters else None
-        optimizer = CompensatedAdamW(lm.parameters(), config.optimizer.kwargs) if request.trainable else None
+        needs_copy = request.reference and not config.dtensor_cfg.lora_cfg.is_own_reference
+        copy = self._frozen_copy(lm) if needs_copy else None
+        optimizer = make_optimizer(lm, config.optimizer) if request.trainable else None
         fp8 = self._patch_fp8(lm, copy) if config.fp8_cfg.enabled else None
         model = LoadedModel(lm, config, FlopCounter(lm), build.adapters, fp8, self._grad_mode_branch(lm), optimizer)
 
         models = {request.name: model}
         if request.reference:
-            models[request.reference_name] = replace(model, lm=copy or lm, trained_by=None, is_reference=True)
+            reference = replace(model, trained_by=None, is_reference=True)
+            models[request.reference_name] = replace(reference, lm=copy, adapters=None) if copy else reference
         observed: Observed = {}
         if request.trainable:
             observed = self._observe_dtypes(model)
@@ -124,7 +127,7 @@ class Loader:
         head = lm.model.get_output_embeddings().weight
         name = next(name for name, weight in lm.named_parameters() if weight is head)
         terminators = self._request.terminator_ids
-        return untrained_rows(read(weights[name]), terminators) if terminators else []
+        return untrained_rows(read(weights[name]), terminators) if terminators and not head.requires_grad else []
 
     def _build(self, trainable: bool, offloaded: bool) -> Build:
         """Builds a sharded model whose weights are yet to be set."""
@@ -180,8 +183,15 @@ class Loader:
         notes = []
         has_reference = self._request.reference is not None
         if model.adapters:
-            suffix = "; the reference is the model without them" if has_reference else ""
+            is_own = self._config.dtensor_cfg.lora_cfg.is_own_reference
+            reference = "the model without them" if is_own else "a frozen copy of the model as it begins"
+            suffix = f"; the reference is {reference}" if has_reference else ""
             notes.append(f"LoRA: {model.adapters}{suffix}")
+        if self._config.frozen_modules:
+            notes.append(describe_freezing(model.lm.model))
+        if isinstance(model.optimizer, CompensatedMuon):
+            matrices = len(model.optimizer.matrices)
+            notes.append(f"Muon: {matrices} matrices; the other {len(model.optimizer.parameters) - matrices} use AdamW")
         if model.grad_mode_branch and has_reference:
             notes.append(f"Reference: runs the training graph, since {model.grad_mode_branch} may branch on grad mode")
         fusions = f"; {build.fused}" if build.fused else ""

@@ -52,6 +52,8 @@ class RefitWorker(TrainerWorker):
         self._refit = request
         self._buckets: list[_PlannedBucket] = []
         lm = self.models[request.model].lm
+        # Only beside adapters does an engine keep its other weights from one refit to the next.
+        keeps_base = self.models[request.model].adapters is not None and not request.merges_adapters
         filling: dict[tuple[torch.dtype, bool], _PlannedBucket] = {}
         seen = set()
         for name, read_dtype in dtypes_as_read(lm).items():
@@ -60,7 +62,7 @@ class RefitWorker(TrainerWorker):
             if (id(shard), dtype) in seen or (request.merges_adapters and is_adapter(name)):
                 continue
             seen.add((id(shard), dtype))
-            kind = (dtype, not (shard.requires_grad or request.merges_adapters))
+            kind = (dtype, keeps_base and not shard.requires_grad)
             size = shard.numel() * dtype.itemsize
             if kind not in filling or filling[kind].nbytes + size > request.bucket_bytes:
                 filling[kind] = _PlannedBucket(*kind)

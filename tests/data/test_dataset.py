@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from nemo_rl_lite.data.dataset import indices_of_step
+from nemo_rl_lite.data.mixture import indices_of_step
 from nemo_rl_lite.utils.errors import InputError
 from tests.support.data import assistant, chatml, load, texts, user
 from tests.support.runs import write_jsonl

@@ -144,7 +144,7 @@ def test_adapters_of_experts_stay_unmerged(mixture, tmp_path, capsys):
         (weights,) = in_engines(grpo, lambda engine: engine.weights.parameters)
     assert steps[-1]["train/token_mult_prob_error"] < 1.0002
     assert weights["model.layers.0.mlp.experts.lora_B_down_proj"].any()
-    assert "only the adapters, which stay unmerged" in " ".join(capsys.readouterr().out.split())
+    assert "with the adapters unmerged" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_model_without_experts_is_refused_before_any_worker_starts(tiny_model, tmp_path):

@@ -27,7 +27,7 @@ def assert_refitted(steps):
 @pytest.mark.parametrize(
     ("family", "lora", "refit"),
     [
-        slow("llama", True, "only the adapters", id="tied, with adapters"),
+        slow("llama", True, "adapters unmerged", id="tied, with adapters"),
         pytest.param("gpt2", True, "takes no adapters", id="transposed weights, with LoRA merged in"),
         pytest.param("mixtral", False, "its experts", id="experts that transformers fuses"),
         slow("mixtral", True, "takes no adapters", id="experts, with LoRA"),
@@ -41,7 +41,7 @@ def test_other_layouts_are_refitted(tiny_model, tmp_path, family, lora, refit):
 
 
 @pytest.mark.parametrize(
-    ("lora", "refit"), [long(True, "only the adapters", id="with adapters"), slow(False, "Refit: through", id="whole")]
+    ("lora", "refit"), [long(True, "adapters unmerged", id="with adapters"), slow(False, "Refit: through", id="whole")]
 )
 def test_tensor_parallel_ranks_are_refitted_untied_and_with_biases(tiny_model, tmp_path, capsys, lora, refit):
     settings = *ON_RAY, "policy.generation.vllm_cfg.tensor_parallel_size=2", *lora_settings(lora)

@@ -18,7 +18,7 @@ from nemo_rl_lite.model.lazy import LazyTensor, as_stored, lazy_tensors, read
 from nemo_rl_lite.model.loading import read_on_first_rank
 from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import build_logprob_model
-from nemo_rl_lite.model.transforms.lora import add_adapters
+from nemo_rl_lite.model.transforms.lora import choose_trained
 from nemo_rl_lite.model.weight_files import WeightFiles
 from nemo_rl_lite.ops.linear import matmul
 from nemo_rl_lite.utils.errors import InputError
@@ -94,7 +94,7 @@ def test_the_probe_and_the_adapters_are_those_of_a_model_in_memory(local_group, 
     lm, notes, probe = build_logprob_model(load_model(folder), config.max_total_sequence_length)
     assert torch.equal(spec.probe.expected, probe.expected)
     assert (spec.notes[1:], spec.skipping_obstacle) == (notes, None)
-    add_adapters(lm, config, 3, torch.device("cpu"))
+    choose_trained(lm, config, 3, torch.device("cpu"))
     for name, weight in lm.named_parameters():
         assert isinstance(weights[name], LazyTensor) == (weight.dim() > 1 and not weight.requires_grad), name
         assert torch.equal(read(weights[name]), weight), name

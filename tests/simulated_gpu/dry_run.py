@@ -58,7 +58,7 @@ def _spec_without_weights(config, seed, scores):
     buffers = {name: torch.ones_like(buffer, device="cpu") for name, buffer in model.named_buffers()}
     layout = {"shares_prompts": True, "skipping_obstacle": None, "probe": None, "notes": []}
     spec = loading.ModelSpec(model.config, attention.IMPLEMENTATION, {}, buffers, names, lm.transform, **layout)
-    loading.add_adapters(lm, config, seed, torch.device("meta"))
+    loading.choose_trained(lm, config, seed, torch.device("meta"))
     return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in lm.named_parameters()}
 
 

@@ -34,7 +34,7 @@ class Page(HTMLParser):
 def copy_of(unbroken, tmp_path):
     def copy(algorithm, name="run", **first_step):
         folder = shutil.copytree(unbroken(algorithm), tmp_path / name, ignore=shutil.ignore_patterns("checkpoints"))
-        records = read_metrics(folder)
+        records = [record | {"train/truncation_rate": 0} for record in read_metrics(folder)]
         records[1] |= {f"train/{name}": value for name, value in first_step.items()}
         write_jsonl(folder / "metrics.jsonl", records)
         return folder
@@ -45,7 +45,8 @@ def copy_of(unbroken, tmp_path):
 @pytest.mark.parametrize("algorithm", ["sft", "dpo", "grpo"])
 def test_every_run_leaves_a_page_with_its_curves(unbroken, algorithm):
     page = Page(unbroken(algorithm) / "report.html")
-    assert "Every check of the numerics passed." in page.text
+    verdict = "Take care: most replies are cut off." if algorithm == "grpo" else "Every check of the numerics passed."
+    assert verdict in page.text
     assert f"train/loss = {read_metrics(unbroken(algorithm))[-1]['train/loss']:.7g} at step 9" in page.text
     assert "finished after step 9" in page.text
 

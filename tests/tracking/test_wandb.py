@@ -4,6 +4,7 @@ import time
 
 import psutil
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -73,6 +74,7 @@ def test_training_outlives_wandbs_own_process(unbroken, tiny_model, tmp_path, ca
         folder = run("dpo", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true")
     assert capsys.readouterr().out.count("Warning: wandb failed") == 1
     assert_same_run(folder, unbroken("dpo"))
+    assert history_of(read_records(max(folder.glob("wandb/offline-run-*/*.wandb")))) == read_metrics(folder)
     # And the next run in this process logs again.
     again = run("sft", tiny_model("llama"), tmp_path / "next", "logger.wandb_enabled=true")
     assert history_of(read_records(next(again.glob("wandb/offline-run-*/*.wandb")))) == read_metrics(again)
@@ -99,9 +101,29 @@ def test_an_offline_run_holds_the_samples_as_tables_one_alert_and_the_verdict(ti
         (sample["step"], visible(sample["completion"]), sample["reward"]) for sample in samples
     ]
     alerts = [(record.alert.title, record.alert.level) for record in records if record.HasField("alert")]
-    assert alerts == [("The logprob error is high", "WARN")]
+    assert alerts == [("The logprob error is high", "WARN"), ("Most replies are cut off", "WARN")]
     summary = {item.key: item.value_json for record in records for item in record.summary.update}
     assert json.loads(summary["numerics"]) == "Take care: the logprob error is high."
+    assert json.loads(summary["verdict"]) == "Take care: most replies are cut off; the logprob error is high."
+    rewards = {row["step"]: row["validation/reward"] for row in read_metrics(folder) if "validation/reward" in row}
+    assert json.loads(summary["best/step"]) == max(rewards, key=rewards.get)
+
+
+@pytest.mark.parametrize("by_keys", [False, True])
+def test_the_project_entity_group_and_tags_come_from_the_keys_or_else_the_environment(
+    tiny_model, tmp_path, monkeypatch, by_keys
+):
+    for name, value in {"PROJECT": "p", "NAME": "n", "ENTITY": "e", "RUN_GROUP": "g", "TAGS": "s,t"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    keys = {"project": "P", "name": "N", "entity": "E", "group": "G", "tags": ["S", "T"]} if by_keys else {}
+    wandb.teardown()  # it reads the environment once
+    try:
+        folder = trained(local_config(tiny_model("llama"), tmp_path, logger={"wandb": keys}))
+    finally:
+        wandb.teardown()
+    start = next(record.run for record in records_of(folder) if record.HasField("run"))
+    got = "".join([start.project, start.display_name, start.entity, start.run_group, *start.tags])
+    assert got == ("PNEGST" if by_keys else "pnegst")
 
 
 def test_a_broken_exactness_check_is_an_alert_and_in_the_report(tiny_model, tmp_path, monkeypatch):

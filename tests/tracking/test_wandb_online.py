@@ -9,7 +9,7 @@ import pytest
 import wandb
 
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.tracking import wandb_run
+from nemo_rl_lite.tracking import wandb_client, wandb_run
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 
 
@@ -56,7 +56,7 @@ def server(monkeypatch, tmp_path):
         settings = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "0" * 40}
         for name, value in (settings | {"WANDB_MODE": "online", "WANDB_INIT_TIMEOUT": "5", "HOME": tmp_path}).items():
             monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(wandb_run, "FINISH_SECONDS", 4)
+        monkeypatch.setattr(wandb_client, "FINISH_SECONDS", 4)
         wandb.teardown()  # it reads the environment once
         assert wandb.setup().settings.base_url == settings["WANDB_BASE_URL"]
         yield server
@@ -82,6 +82,19 @@ def test_one_run_gets_each_step_once_across_an_outage_and_a_resume(
     assert_same_run(run(*arguments), unbroken("dpo"))
     assert [json.loads(line)["_step"] for line in server.history] == list(range(10))
     assert len(server.names) == 1
+
+
+@pytest.mark.parametrize("down_at", [-1, 2], ids=["from the start", "from step 2"])
+def test_logging_goes_on_after_an_outage(tiny_model, tmp_path, server, monkeypatch, down_at):
+    def switch(step):
+        server.is_down = down_at <= step < 5
+
+    monkeypatch.setattr(wandb_run, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(wandb_client, "FINISH_SECONDS", 60)
+    server.is_down = down_at < 0
+    with after_logging(switch):
+        run("sft", tiny_model("llama"), tmp_path / "run", "logger.wandb_enabled=true")
+    assert [json.loads(line)["_step"] for line in server.history] == list(range(10))
 
 
 def test_a_workspace_is_saved_with_its_three_sections(server, capsys):

@@ -97,5 +97,5 @@ class OnPolicyDistillation(OnPolicyAlgorithm[DistillationConfig], Distillation):
     def _without_unset_rewards(self, metrics: Metrics) -> Metrics:
         if self.config.distillation.has_rewards:
             return metrics
-        unset = {"reward", "accuracy", *(name for name in metrics if name.startswith("pass@"))}
+        unset = {"reward", "accuracy", *(name for name in metrics if name.startswith(("pass@", "source/")))}
         return {name: value for name, value in metrics.items() if name not in unset}

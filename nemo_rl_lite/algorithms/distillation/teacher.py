@@ -44,7 +44,7 @@ def find_teacher(job: Job, config: DistillationConfig) -> PolicyConfig:
     student = job.config.policy
     layout = student.dtensor_cfg.model_copy(update={"lora_cfg": LoraConfig(), "cpu_offload": config.teacher.offloaded})
     tokenizer = TokenizerConfig(chat_template="plain")  # only its vocabulary is read
-    changes = {"dtensor_cfg": layout, "tokenizer": tokenizer, "fp8_cfg": Fp8Config()}
+    changes = {"dtensor_cfg": layout, "tokenizer": tokenizer, "fp8_cfg": Fp8Config(), "frozen_modules": []}
     teacher = student.model_copy(update={"model_name": name, "revision": revision, **changes})
     _check_vocabulary(job, teacher)
     return teacher

@@ -20,6 +20,7 @@ class _WithReference(Sequence[Group]):
 
     def compute(self, model: Model, indices: Sequence[int]) -> None:
         """Computes these examples' logprobs. Given a whole step's, it runs the step's packs, and so gets its bits."""
+        indices = [index for index in indices if index not in self._logprobs]
         outputs = model.forward([self._examples[index] for index in indices])
         for index, sides in zip(indices, outputs, strict=True):
             self._logprobs[index] = [side.logprobs.numpy() for side in sides]
@@ -33,11 +34,13 @@ class _WithReference(Sequence[Group]):
 
 
 def precompute_reference(job: Job, model: Model, description: str) -> Job:
-    """Returns the job with `model`'s logprobs in its examples. Later epochs reuse the first's."""
+    """Returns the job with `model`'s logprobs in its examples. An example that comes again reuses its first."""
     say(f"Reference: its logprobs are computed now, by {description}")
     train = _WithReference(job.dataset.train)
     validation = _WithReference(job.dataset.validation)
     steps = min(job.total_steps, job.steps_per_epoch)
+    if job.dataset.mixture:  # a later epoch may draw other examples
+        steps = job.total_steps
     with share_done("Reference") as show:
         for step in range(1, steps + 1):
             train.compute(model, job.indices(step))

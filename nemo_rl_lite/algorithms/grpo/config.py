@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl_lite.config.base import Count, CountOrZero, Fraction, NonNegative, Number, Positive, Section
+from nemo_rl_lite.config.base import Count, CountOrZero, NonNegative, Number, Positive, Section
 from nemo_rl_lite.config.generation import GenerationConfig
 from nemo_rl_lite.config.rollout import FORMER_FORMAT_PATTERN, RolloutSettings
 from nemo_rl_lite.config.schema import PolicyConfig, Precision, Reference, RunConfig
@@ -57,7 +57,7 @@ class GRPOSection(RolloutSettings):
 class LossConfig(Section):
     reference_policy_kl_penalty: NonNegative = 0.01
     """Weight of the KL term; 0 needs no reference."""
-    ratio_clip_min: Fraction = 0.2
+    ratio_clip_min: Annotated[NonNegative, Field(le=1)] = 0.2
     """The ratio is clipped at 1 minus this."""
     ratio_clip_max: NonNegative = 0.2
     """The ratio is clipped at 1 plus this."""
@@ -111,6 +111,10 @@ class GRPOConfig(RunConfig):
     @property
     def examples_per_step(self) -> int:
         return self.grpo.num_prompts_per_step
+
+    @property
+    def main_metric(self) -> str:
+        return "validation/reward"
 
     @property
     def reference(self) -> Reference:

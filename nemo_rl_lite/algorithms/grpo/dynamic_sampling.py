@@ -19,12 +19,15 @@ async def sample_spares(
     if not settings.use_dynamic_sampling:
         return []
     pool = algorithm.job.dataset.train
+    mixture = algorithm.job.dataset.mixture
     spares: list[list[Episode]] = []
     for attempt in range(1, settings.dynamic_sampling_max_gen_batches):
         if sum(map(rewards_vary, episodes + spares)) >= len(episodes):
             break
         rng = np.random.default_rng([settings.seed, step, attempt])
         indices = rng.choice(len(pool), len(episodes), replace=False)
+        if mixture:  # those are places in an epoch, which has the sources' shares
+            indices = mixture.order(shuffle=True, seed=settings.seed, epoch=step)[indices]
         prompts = [pool[index] for index in indices.tolist()]
         spares += await algorithm.rollouts.run(algorithm.plan(step, prompts, attempt, kept_texts=0))
     return spares

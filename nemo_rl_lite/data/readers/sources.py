@@ -1,10 +1,11 @@
-"""Finds the sources of rows: files, whose format is told by their content, hub datasets, and the built-in sets."""
+"""Finds the sources of rows: files, whose format is told by their content, hub datasets, and rows in memory."""
 
 import glob
 import hashlib
 import io
 import os
-from collections.abc import Collection, Generator, Iterator
+import pickle
+from collections.abc import Collection, Generator, Iterator, Mapping, Sized
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,8 +18,8 @@ from nemo_rl_lite.data.readers.arrow import MAGICS, read_arrow, slices_of, value
 from nemo_rl_lite.data.readers.csv import read_csv
 from nemo_rl_lite.data.readers.huggingface import load_hub_dataset, saved_dataset_files
 from nemo_rl_lite.data.readers.json import read_json
-from nemo_rl_lite.data.readers.rows import BadExample, Row
-from nemo_rl_lite.utils.errors import InputError
+from nemo_rl_lite.data.readers.rows import BadExample, Row, within_limits
+from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.terminal import warn
 from nemo_rl_lite.utils.text_files import as_text, open_binary
 
@@ -153,10 +154,39 @@ class Table:
             yield Row(f"{self.name}, row {number}", value)
 
 
-def listed(name: str, rows: list[dict[str, Any]]) -> Table:
-    """Makes a source of rows that are in memory."""
-    digest = hashlib.sha256(repr(rows).encode()).hexdigest()
-    return Table(name, pa.Table.from_pylist(rows), digest)
+@dataclass
+class Listed:
+    """A source of rows that a program holds."""
+
+    name: str
+    values: Collection[Any]
+    share_read: float = 0.0
+    warnings: list[str] = field(default_factory=list)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for row in self.rows(()):
+            try:
+                digest.update(pickle.dumps(row.value))  # a repr would leave out the middle of an array
+            except Exception as error:  # each object refuses in its own way
+                raise InputError(f"{row.place}: holds something that is not data: {summarize(error)}") from None
+        return digest.hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Does nothing, since the program waits for the run."""
+
+    def rows(self, known_columns: Collection[str]) -> Iterator[Row]:
+        for number, value in enumerate(self.values, 1):
+            self.share_read = number / len(self.values)
+            yield Row(f"{self.name}, row {number}", within_limits(value))
+
+
+def in_memory(name: str, rows: Any) -> Listed:
+    """Makes a source of a list of dicts, or of a `datasets.Dataset`."""
+    is_collection = isinstance(rows, Sized) and not isinstance(rows, str | bytes | Mapping)
+    if not is_collection or hasattr(rows, "iterrows"):  # a DataFrame would yield its columns' names
+        raise InputError(f"{name} should be a list of dicts or one datasets.Dataset, got a {type(rows).__name__}")
+    return Listed(name, rows)
 
 
 def _find_files(key: str, pattern: str, source: DataSource) -> list[Path]:

@@ -13,7 +13,7 @@ from nemo_rl_lite.generation.engine import EngineConfig
 from nemo_rl_lite.generation.transport import Bucket, Link
 from nemo_rl_lite.generation.vllm.checksums import mismatched_tensors
 from nemo_rl_lite.generation.vllm.options import is_eager
-from nemo_rl_lite.model.transforms.lora import is_adapter
+from nemo_rl_lite.model.transforms.lora import PEFT_PREFIX, is_adapter
 from nemo_rl_lite.ops.checksum import checksum
 from nemo_rl_lite.utils.compat import vllm as vllm_compat
 
@@ -24,6 +24,8 @@ def lora_arguments(config: EngineConfig, arguments: dict[str, Any]) -> tuple[dic
     """Returns the further arguments with which vLLM runs the adapters, or none and the reason why it cannot."""
     if config.lora.target_experts:
         return {}, "vLLM gets no adapters of experts (policy.dtensor_cfg.lora_cfg.target_experts)"
+    if config.lora.modules_to_save:
+        return {}, "vLLM's LoRA takes no modules that are trained in full (policy.dtensor_cfg.lora_cfg.modules_to_save)"
     ranks = [rank for rank in vllm_compat.lora_ranks() if rank >= config.lora.dim]
     if not ranks:
         return {}, f"vLLM's LoRA takes no rank of {config.lora.dim}"
@@ -56,7 +58,7 @@ class _Adapter:
             for name, tensor in self.received.items()
         }
         folder = Path(self._folder.name)
-        stored = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in scaled.items()}
+        stored = {PEFT_PREFIX + name.replace(".default.", "."): tensor for name, tensor in scaled.items()}
         save_file(stored, folder / "adapter_model.safetensors")
         modules = sorted({name.partition(".lora_")[0] for name in scaled})
         settings = {"r": lora.dim, "lora_alpha": lora.dim, "target_modules": modules}

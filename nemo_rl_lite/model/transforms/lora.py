@@ -12,14 +12,17 @@ from transformers.pytorch_utils import Conv1D
 
 from nemo_rl_lite.config.schema import LoraConfig, PolicyConfig
 from nemo_rl_lite.model.layers import find_layers
+from nemo_rl_lite.model.lazy import whole_on_host
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.score import SCORE
 from nemo_rl_lite.model.transforms.expert_lora import add_expert_adapters, expert_factors, in_peft_format
 from nemo_rl_lite.model.transforms.experts import find_experts, projections
+from nemo_rl_lite.model.transforms.freezing import find_modules, freeze
 from nemo_rl_lite.model.transforms.linears import is_plain_linear
 from nemo_rl_lite.utils.errors import InputError, summarize
 
 _KEY = "policy.dtensor_cfg.lora_cfg"
+PEFT_PREFIX = "base_model.model."  # of every name in an adapter's file
 
 
 def is_adapter(weight_name: str) -> bool:
@@ -51,14 +54,17 @@ def _targets(model: PreTrainedModel, layers: list[nn.Module], suffixes: list[str
 
 
 class Adapters:
-    """Adds adapters to the model in place, and freezes all else."""
+    """Adds adapters to the model in place, and freezes all but them and `modules_to_save`."""
 
     def __init__(
         self, model: PreTrainedModel, layers: list[nn.Module], config: LoraConfig, seed: int, device: torch.device
     ) -> None:
         import peft  # slow, and only LoRA needs it
 
-        targets = _targets(model, layers, config.target_modules)
+        trained_in_full = find_modules(model, config.modules_to_save, f"{_KEY}.modules_to_save")
+        exempt = {inner for module in trained_in_full for inner in module.modules()}
+        linears = _targets(model, layers, config.target_modules)
+        targets = {name: linear for name, linear in linears.items() if linear not in exempt}
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=config.dim,
@@ -72,6 +78,9 @@ class Adapters:
                 self._peft = peft.get_peft_model(model, settings).eval()
         except ValueError as error:
             raise InputError(f"{_KEY}.target_modules: {summarize(error)}") from None
+        for module in trained_in_full:  # in place, since peft would wrap a second copy
+            module.requires_grad_(True)
+        self._model = model
         self._adapted = {name: model.get_submodule(name) for name in targets}
         self.scale = config.alpha / config.dim
         self._live_scale = torch.tensor(self.scale, device=device)  # a tensor, so that a compiled graph reads it
@@ -114,16 +123,15 @@ class Adapters:
 
     def save(self, folder: Path, writes: bool) -> None:
         """Saves the adapters in peft's format. Every rank must call this, and one of them `writes`."""
-        state = {
-            name: weight.detach().full_tensor().cpu()
-            for name, weight in self._peft.named_parameters()
-            if weight.requires_grad and name.endswith(".weight")
-        }
+        weights = self._model.named_parameters(remove_duplicate=False)
+        trained = {name: weight for name, weight in weights if weight.requires_grad}
+        factors = [name for name in trained if is_adapter(name) and name.endswith(".weight")]
+        state = {PEFT_PREFIX + name: whole_on_host(trained[name]) for name in factors}
         # peft's own saving knows only the adapters that peft made.
-        others = {name: state.pop(name) for name in state.keys() & {f"base_model.model.{SCORE}"}}
-        has_score = bool(others)
+        in_full = [name for name in trained if not is_adapter(name)]
+        others = {PEFT_PREFIX + name: whole_on_host(trained[name]) for name in in_full}
         for name, experts in self._experts.items():
-            others |= {f"base_model.model.{name}.{key}": own for key, own in in_peft_format(experts).items()}
+            others |= {f"{PEFT_PREFIX}{name}.{key}": own for key, own in in_peft_format(experts).items()}
         if not writes:
             return
         targets = [f"{name}.{own}" for name, experts in self._experts.items() for own in projections(experts)]
@@ -131,17 +139,18 @@ class Adapters:
         if others:
             settings = type(self._peft.peft_config["default"]).from_pretrained(str(folder))
             settings.target_parameters = targets or None
-            if has_score:
+            settings.modules_to_save = list(dict.fromkeys(name.rpartition(".")[0] for name in in_full)) or None
+            if SCORE in in_full:
                 settings.task_type = "SEQ_CLS"
-                settings.modules_to_save = ["score"]
             settings.save_pretrained(str(folder))
             file = folder / "adapter_model.safetensors"
             save_file(load(file.read_bytes()) | others, file, metadata={"format": "pt"})
 
 
-def add_adapters(lm: LogprobModel, config: PolicyConfig, seed: int, device: torch.device) -> Adapters | None:
-    """Adds adapters to the model, if the config enables LoRA."""
+def choose_trained(lm: LogprobModel, config: PolicyConfig, seed: int, device: torch.device) -> Adapters | None:
+    """Decides which weights are trained: with LoRA new adapters, which it returns, and else all that are not frozen."""
     lora = config.dtensor_cfg.lora_cfg
     if not lora.enabled:
+        freeze(lm.model, config.frozen_modules)
         return None
     return Adapters(lm.model, find_layers(lm), lora, seed, device)

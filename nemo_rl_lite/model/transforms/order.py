@@ -22,7 +22,7 @@ from nemo_rl_lite.model.transforms.fuse import fuse_blocks, patch_activations
 from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.model.transforms.last_layer import skip_unread_tokens
 from nemo_rl_lite.model.transforms.linears import patch_linears
-from nemo_rl_lite.model.transforms.lora import add_adapters
+from nemo_rl_lite.model.transforms.lora import choose_trained
 from nemo_rl_lite.model.transforms.norms import patch_norms
 from nemo_rl_lite.model.transforms.sharding import (
     expert_parallel,
@@ -53,7 +53,7 @@ def grouped_experts(build: Patching) -> None:
 
 
 def lora(build: Patching) -> None:
-    build.adapters = add_adapters(build.lm, build.config, build.seed, build.device)
+    build.adapters = choose_trained(build.lm, build.config, build.seed, build.device)
 
 
 def reward_score(build: Patching) -> None:

@@ -1,0 +1,1 @@
+"""Converts NeMo RL's config files to ours."""
