@@ -12,7 +12,6 @@ from nemo_rl_lite.ops.divergence import Divergence, Teacher, token_divergences
 from nemo_rl_lite.ops.logprobs import LogitTransform, LogprobsWithEntropy, TokenLogprobs, token_logprobs
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.ops.softmax import WHOLE, Softmax
-from nemo_rl_lite.ops.top_k import TopK, top_k_logits
 
 # A NamedTuple of tensors, each with one entry for each scored token.
 Output = TypeVar("Output", bound=tuple[Any, ...], covariant=True)
@@ -63,17 +62,6 @@ class LogprobHead(Head[TokenLogprobs | LogprobsWithEntropy]):
 
 
 LOGPROBS = LogprobHead()
-
-
-@dataclass(frozen=True)
-class TopKHead(Head[TopK]):
-    """Gives the k largest logits at each scored token, without a gradient."""
-
-    k: int
-
-    def __call__(self, hidden: Tensor, targets: Tensor, unembedding: Unembedding) -> TopK:
-        weight, bias, transform, softmax, _ = unembedding
-        return top_k_logits(hidden, weight, bias, transform, self.k, softmax)
 
 
 class Scalars(NamedTuple):

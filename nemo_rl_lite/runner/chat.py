@@ -19,6 +19,7 @@ from nemo_rl_lite.model.transforms.hybrid import keep_gpu_kernels_to_gpus
 from nemo_rl_lite.runner.prepare import load_encoder
 from nemo_rl_lite.tracking.model_card import read_model_card
 from nemo_rl_lite.tracking.run_folder import model_of
+from nemo_rl_lite.tracking.stored_settings import usable_settings
 from nemo_rl_lite.utils.terminal import say, stream_result, warn
 
 RESET = "/reset"
@@ -59,29 +60,43 @@ def _load(name: str) -> Any:
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def _encoder(name: str, settings: dict[str, Any]) -> ChatEncoder:
+    """Returns an encoder with the model's own template, which is the run's, and with the run's use of it."""
+    policy = {"model_name": name, "tokenizer": {"chat_template_kwargs": settings["template_kwargs"]}}
+    config = RunConfig.model_validate({"policy": policy, "data": {"special_tokens": settings["special_tokens"]}})
+    encoder = load_encoder(config).encoder
+    encoder.stop_ids = sorted({*encoder.stop_ids, *settings["stop_token_ids"]})
+    return encoder
+
+
+def _trained_with(name: str) -> dict[str, Any]:
+    """Returns the settings that decide a conversation: the run's, or the defaults for a model that is not ours."""
+    card = read_model_card(Path(name))
+    settings = usable_settings(card) if card else {}
+    data = settings.get("data", {})
+    policy = settings.get("policy", {})
+    generation = policy.get("generation", {})
+    return {
+        "template_kwargs": policy.get("tokenizer", {}).get("chat_template_kwargs", {}),
+        "special_tokens": data.get("special_tokens", "auto"),
+        "system_prompt": data.get("system_prompt"),
+        "stop_token_ids": generation.get("stop_token_ids") or (),
+        "stop_strings": generation.get("stop_strings"),
+    }
+
+
 def run_chat(name: str, system: str | None, temperature: float, max_new_tokens: int) -> None:
     """Answers each line of the standard input."""
     quiet_transformers()
     name = model_of(name)
     model = _load(name)
-    trained_with = read_model_card(Path(name)).get("settings", {})
-    data = trained_with.get("data", {})
-    policy = trained_with.get("policy", {})
-    generation = policy.get("generation", {})
-    tokenizer = {"chat_template_kwargs": policy.get("tokenizer", {}).get("chat_template_kwargs", {})}
-    config = RunConfig.model_validate(
-        {
-            "policy": {"model_name": name, "tokenizer": tokenizer},
-            "data": {"special_tokens": data.get("special_tokens", "auto")},
-        }
-    )
-    encoder = load_encoder(config).encoder
-    encoder.stop_ids = sorted({*encoder.stop_ids, *(generation.get("stop_token_ids") or ())})
-    system = system or data.get("system_prompt")
+    settings = _trained_with(name)
+    encoder = _encoder(name, settings)
+    system = system or settings["system_prompt"]
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     # In place of the model's own, whose penalties and filters would apply unasked.
     model.generation_config = GenerationConfig(
-        eos_token_id=encoder.stop_ids, pad_token_id=encoder.stop_ids[0], stop_strings=generation.get("stop_strings")
+        eos_token_id=encoder.stop_ids, pad_token_id=encoder.stop_ids[0], stop_strings=settings["stop_strings"]
     )
     sampling = {"do_sample": True, "temperature": temperature, "top_k": None} if temperature else {}
     limit = position_limit(model.config, samples=False) or sys.maxsize

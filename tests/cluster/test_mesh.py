@@ -6,7 +6,7 @@ import torch
 from nemo_rl_lite.batch import Group, build_pack
 from nemo_rl_lite.config.schema import DTensorConfig
 from nemo_rl_lite.loss import LossOutput
-from nemo_rl_lite.model.heads import LogprobHead, ScalarHead, TopKHead
+from nemo_rl_lite.model.heads import LogprobHead, ScalarHead
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.ops.divergence import Divergence
 from nemo_rl_lite.ops.sampling import Sampling
@@ -102,7 +102,7 @@ def heads_on(workers, folder, sizes, sampling):
         )
 
     groups, policy = random_pairs(4), load_policy(workers, folder, mesh=sizes, reference=None)
-    heads = LogprobHead(sampling, with_entropy=True), TopKHead(200), ScalarHead(torch.linspace(-1, 1, 32))
+    heads = LogprobHead(sampling, with_entropy=True), ScalarHead(torch.linspace(-1, 1, 32))
     outputs = [[[tuple(own) for own in group] for group in policy.forward(groups, head)] for head in heads]
     policy.train_with(heads[0])
     policy.forward_backward(groups, loss, sampling)

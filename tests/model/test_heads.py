@@ -1,16 +1,16 @@
-"""The top-k and scalar heads, against stock transformers run one sequence at a time."""
+"""The scalar head, against stock transformers run one sequence at a time."""
 
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from nemo_rl_lite.batch import Group, build_pack
-from nemo_rl_lite.model.heads import ScalarHead, TopKHead
+from nemo_rl_lite.model.heads import ScalarHead
 from nemo_rl_lite.model.logprob_model import LogprobModel
 from nemo_rl_lite.model.pretrained import load_model
 from nemo_rl_lite.model.probe import build_logprob_model
 from nemo_rl_lite.ops.logprobs import LogitTransform
-from tests.support.oracle import assert_gradients_close, stock_model
+from tests.support.oracle import assert_gradients_close
 
 SYSTEM = list(range(40, 50))  # long enough for two prompts to share
 GROUPS = [
@@ -18,7 +18,6 @@ GROUPS = [
     Group([*SYSTEM, 9, 10], [[11, 12, 13], [14, 15]], masks=[[True, False, True], [True, False]]),
     Group([*SYSTEM, 16], [[17, 18, 19, 20], [21]]),
 ]
-K = 5
 
 
 def probed(folder):
@@ -27,17 +26,6 @@ def probed(folder):
 
 def run(lm, head, groups):
     return lm(build_pack([head.prepare(group) for group in groups], lm.shares_prompts), head)
-
-
-def stock_logits(model, groups):
-    """Returns the logits that predict each scored token."""
-    logits = []
-    for group in groups:
-        for index, continuation in enumerate(group.continuations):
-            ids = torch.tensor([[*group.prompt, *continuation]])
-            predicting = model(ids, use_cache=False).logits[0, len(group.prompt) - 1 : -1]
-            logits.append(predicting[torch.tensor(group.masks[index])] if group.masks else predicting)
-    return torch.cat(logits)
 
 
 def stock_classifier(folder):
@@ -56,19 +44,6 @@ def scalar_head_of(classifier):
 
 def trunk_gradients(model):
     return {name: weight.grad for name, weight in model.base_model.named_parameters()}
-
-
-# Gemma 2 softcaps its logits, Granite scales them, Phi's head has a bias, and Bloom cannot share prompts.
-@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi", "bloom"])
-def test_top_k_is_that_of_the_stock_logits(tiny_model, family):
-    lm = probed(tiny_model(family))
-    assert lm.shares_prompts == (family != "bloom")
-    top = run(lm, TopKHead(K), GROUPS)
-    logits = stock_logits(stock_model(tiny_model(family)), GROUPS)
-    assert torch.equal(top.token_ids, logits.topk(K).indices)
-    torch.testing.assert_close(top.logits, logits.topk(K).values)
-    torch.testing.assert_close(top.log_normalizer, logits.logsumexp(1))
-    assert not any(field.requires_grad for field in top)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral", "bloom"])

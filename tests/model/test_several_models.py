@@ -5,7 +5,7 @@ import torch
 
 from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.loss import LossOutput
-from nemo_rl_lite.model.heads import ScalarHead, TopKHead
+from nemo_rl_lite.model.heads import ScalarHead
 from nemo_rl_lite.utils.errors import InputError, RunError
 from tests.support.oracle import stock_model
 from tests.support.runs import load_policy
@@ -59,11 +59,12 @@ def test_each_head_gives_an_output_for_each_continuation(local_group, tiny_model
     stock = stock_model(tiny_model("llama"))
     groups = split_groups()
     weight = torch.randn(stock.config.hidden_size, generator=torch.Generator().manual_seed(0))
-    results = zip(groups, model.forward(groups, TopKHead(3)), model.forward(groups, ScalarHead(weight)), strict=True)
-    for group, tops, scalars in results:
-        for reply, mask, top, scalar in zip(group.continuations, group.masks, tops, scalars, strict=True):
+    results = zip(groups, model.forward(groups), model.forward(groups, ScalarHead(weight)), strict=True)
+    for group, outputs, scalars in results:
+        for reply, mask, own, scalar in zip(group.continuations, group.masks, outputs, scalars, strict=True):
             with torch.no_grad():
                 output = stock(torch.tensor([[*group.prompt, *reply]]), output_hidden_states=True)
             logits = output.logits[0, len(group.prompt) - 1 : -1][mask]
-            torch.testing.assert_close(top.logits, logits.topk(3).values, atol=1e-4, rtol=0)
+            logprobs = logits.log_softmax(1).gather(1, torch.tensor(reply)[mask, None])[:, 0]
+            torch.testing.assert_close(own.logprobs, logprobs, atol=1e-4, rtol=0)
             torch.testing.assert_close(scalar.values, output.hidden_states[-1][0, -1:] @ weight, atol=1e-4, rtol=0)

@@ -50,6 +50,7 @@ _NO_EFFECT = (
     "policy.generation.vllm_cfg.cpu_kv_cache_mib",
     "grpo.max_num_",
     "grpo.val_",
+    "grpo.early_stopping_patience",
     "grpo.num_val_",
     "grpo.reward_workers",
     "grpo.agent_host",

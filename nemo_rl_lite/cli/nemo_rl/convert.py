@@ -1,6 +1,7 @@
 """`nemo-rl-lite convert`: prints a NeMo RL config as ours, and names each setting that is dropped or changed."""
 
 import sys
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from nemo_rl_lite.utils.errors import InputError, summarize
 from nemo_rl_lite.utils.redaction import excerpt
 from nemo_rl_lite.utils.terminal import say_error
 
+_WIDTH = 116
 _OTHER_MEANING = ("data.num_workers",)  # the same name as a key of ours
 _NULL_IS_A_VALUE = ("policy.max_grad_norm", "checkpointing.keep_top_k")
 
@@ -26,6 +28,11 @@ class Converted(NamedTuple):
     algorithm: str
     settings: dict[str, Any]
     notes: list[str]
+
+
+def _listing(heading: str, entries: list[str]) -> str:
+    lines = textwrap.wrap(", ".join(entries), _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "\n    ".join([f"{heading}:", *lines])
 
 
 def _copy_or_drop(conversion: Conversion) -> None:
@@ -43,9 +50,9 @@ def _copy_or_drop(conversion: Conversion) -> None:
         else:
             by_advice[nemo_rl_advice(key) or "there is nothing like it"].append(f"{key}={excerpt(value)}")
     for advice, settings in by_advice.items():
-        conversion.note(", ".join(settings), f"dropped; {advice.removeprefix('drop it: ')}")
+        conversion.notes.append(_listing(f"Dropped ({advice.removeprefix('drop it: ')})", settings))
     if idle or conversion.sections_off:
-        conversion.notes.append(f"Dropped, and off or empty there: {', '.join([*conversion.sections_off, *idle])}")
+        conversion.notes.append(_listing("Dropped (they are off or empty there)", [*conversion.sections_off, *idle]))
 
 
 def convert(path: Path) -> Converted:

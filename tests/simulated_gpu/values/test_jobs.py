@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nemo_rl_lite.generation.builtin.engine import TransformersEngine
 from nemo_rl_lite.ops.fp8 import cuda as fp8_cuda
@@ -30,6 +31,7 @@ def curve(folder, name):
         slow("dpo", "float32", 1e-5),
         ("dpo", "bfloat16-mixed", 2e-2),
         ("grpo", "float32", 1e-4),
+        ("rm", "float32", 1e-4),
     ],
 )
 def test_a_jobs_curves_are_the_cpus_within_rounding(tiny_model, tmp_path, ledger, algorithm, precision, tolerance):
@@ -53,6 +55,22 @@ def test_grpo_saves_and_resumes_to_the_bit_while_the_policy_is_offloaded(tiny_mo
         run("grpo", tiny_model("llama"), tmp_path / "resumed", *settings)
     resumed, unbroken = (run("grpo", tiny_model("llama"), tmp_path / name, *settings) for name in ("resumed", "whole"))
     assert_same_run(resumed, unbroken)
+
+
+def test_distillation_with_muon_is_the_cpus_and_ends_with_its_best_step_while_offloaded(tiny_model, tmp_path):
+    settings = f"teacher.model_name={tiny_model('qwen3')}", "policy.generation.max_new_tokens=4", "precision=float32"
+    settings += "policy.optimizer.name=muon", "distillation.early_stopping_patience=1", "distillation.val_period=1"
+    settings += "checkpointing.metric_name=validation/num_valid_samples", "distillation.val_at_start=false"  # it ties
+    on_cpu, on_gpu = (
+        run("distillation", tiny_model("llama"), tmp_path / name, *settings, *more)
+        for name, more in (("cpu", ()), ("gpu", (ON_GPU,)))
+    )
+    assert curve(on_gpu, "train/loss") == pytest.approx(curve(on_cpu, "train/loss"), rel=1e-3)
+    assert len(curve(on_gpu, "train/loss")) == 2
+    saved = load_file(on_gpu / "checkpoints/step_1/rank_0.safetensors")
+    assert all(
+        torch.equal(own, saved[f"weight/{name}"]) for name, own in load_file(on_gpu / "model/model.safetensors").items()
+    )
 
 
 def test_colocated_sides_take_turns_and_a_diagnosis_leaves_nothing(tiny_model, tmp_path, monkeypatch, capsys):
