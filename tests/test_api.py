@@ -107,6 +107,7 @@ def test_a_registered_loss_is_what_is_trained(unbroken, tiny_model, tmp_path):
     assert last["validation/perplexity"] > first["validation/perplexity"] > 100  # which is not that of its own loss
 
 
+@pytest.mark.long
 def test_a_loss_reaches_rays_workers_without_its_files(tiny_model, tmp_path):
     (folder := tmp_path / "mine").mkdir()
     (folder / "my_weights.py").write_text("def weight():\n    return 2.0\n")

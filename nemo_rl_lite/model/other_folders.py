@@ -24,9 +24,9 @@ def _adapter_advice(folder: Path) -> str:
 
 def refuse_other_folder(name: str, key: str) -> None:
     folder = Path(name)
-    export = shlex.join(["nemo-rl-lite", "export", name, "-o", "DIR"])
     if not folder.is_dir() or (folder / CONFIG_NAME).exists():
         return
+    export = shlex.join(["nemo-rl-lite", "export", name, "-o", "DIR"])
     if (folder / ADAPTER_CONFIG_NAME).exists():
         problem = _adapter_advice(folder)
     elif (folder / STATE).exists():

@@ -195,6 +195,7 @@ def train_until_killed(model, folder, last):
         resuming.run("grpo", model, folder, *KILLED)
 
 
+@pytest.mark.long
 def test_a_killed_driver_loses_no_saved_step_and_repeats_no_episode(unbroken, tiny_model, tmp_path):
     folder = tmp_path / "run"
     starter = multiprocessing.get_context("forkserver")

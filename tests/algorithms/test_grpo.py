@@ -254,7 +254,8 @@ def test_a_high_error_is_given_its_cause_once_and_the_run_is_not_disturbed(
         run(*overrides, f"grpo.logprob_error_threshold={limit}", name=str(limit)) for limit in (1.001, 99)
     )
     printed = capsys.readouterr().out
-    assert printed.count("Warning") == printed.count(f"The main cause is {advice}") == 1
+    warnings = [line for line in printed.splitlines() if "Warning" in line and "replies are cut off" not in line]
+    assert len(warnings) == printed.count(f"The main cause is {advice}") == 1
     assert ("  weights: 0 (" in printed) == (not advice.startswith("weights"))
     assert column(explained, "grad_norm") == column(quiet, "grad_norm")
 

@@ -63,7 +63,8 @@ def test_a_recipe_names_the_host_memory_that_its_hungriest_algorithm_needs(plan,
 
     measured = []
     monkeypatch.setattr(planning, "measure_model", measure_once)
-    needed = max(plan(algorithm, size)["host_peak_gib"] for algorithm in SCHEMAS)
+    algorithms = SCHEMAS.keys() - {"distillation"}  # whose needs depend on a teacher, which no recipe names
+    needed = max(plan(algorithm, size)["host_peak_gib"] for algorithm in algorithms)
     (named,) = re.findall(r"(\d+) GiB of host memory", (CONFIGS / f"size/{size}.yaml").read_text())
     assert needed <= int(named) <= needed + 10
 

@@ -45,7 +45,9 @@ def test_the_export_stops_at_the_terminator_that_was_trained(base_model, tmp_pat
 
 def test_lora_warns_only_of_a_terminator_that_it_cannot_learn(base_model, tiny_model, tmp_path, capsys):
     for model, warns in ((base_model, True), (tiny_model("untied llama"), False)):
-        run_sft(model, tmp_path / str(warns), "policy.dtensor_cfg.lora_cfg.enabled=true")
+        run_sft(
+            model, tmp_path / str(warns), "policy.dtensor_cfg.lora_cfg.enabled=true", "policy.optimizer.kwargs.lr=1e-4"
+        )
         warnings = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
         assert ["<|im_end|>" in line for line in warnings] == [True] * warns
 

@@ -95,7 +95,8 @@ def test_the_trace_reader_can_fail():
     assert beyond_loopback("\n".join([near, far, lookup])) == [far, lookup]
 
 
-@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=[pytest.mark.vllm, pytest.mark.long])])
+@pytest.mark.parametrize("algorithm", ["dpo", pytest.param("grpo", marks=pytest.mark.vllm)])
+@pytest.mark.long
 def test_a_whole_run_opens_no_connection_beyond_loopback(tiny_model, tmp_path, env, algorithm):
     if not all(map(shutil.which, ("strace", "unshare", "ip"))) or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs strace, ip and network namespaces")
@@ -141,7 +142,7 @@ def test_sft_and_dpo_run_off_the_main_thread(tiny_model, tmp_path, env):
     ("algorithm", "phase", "send", "number", "code"),
     [
         slow("dpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c in training"),
-        pytest.param("dpo", "start-up", os.killpg, signal.SIGINT, 130, id="ctrl-c in start-up"),
+        long("dpo", "start-up", os.killpg, signal.SIGINT, 130, id="ctrl-c in start-up"),
         pytest.param("dpo", "training", os.killpg, signal.SIGTERM, 143, id="sigterm"),
         long("dpo", "training", os.kill, signal.SIGKILL, -9, id="sigkill"),
         long("grpo", "training", os.killpg, signal.SIGINT, 130, id="ctrl-c while sampling and training"),
@@ -183,6 +184,7 @@ def test_an_interrupted_run_saves_and_leaves_no_process(
     assert_all_ended(env, seconds=5 if code > 0 else 30)
 
 
+@pytest.mark.long
 def test_more_gpus_than_exist_is_one_message(tiny_model, tmp_path, env):
     settings = [f"policy.model_name={tiny_model('llama')}", f"output_dir={tmp_path}/run", "cluster.gpus_per_node=99"]
     done = subprocess.run([*DPO, *settings], env=env, capture_output=True, text=True, timeout=120)

@@ -59,6 +59,7 @@ def test_restarts_are_bounded(tiny_model, tmp_path, watches):
     assert len(watches) == 2
 
 
+@pytest.mark.long
 def test_the_rank_that_the_others_wait_for_is_named_in_time(watches):
     def stuck_in_a_loop():
         while True:
@@ -73,6 +74,7 @@ def test_the_rank_that_the_others_wait_for_is_named_in_time(watches):
         assert time.monotonic() - started < 2 + 30
 
 
+@pytest.mark.long
 def test_out_of_memory_and_a_death_while_others_are_busy(watches):
     with cpu_workers(2) as workers:
         with pytest.raises(

@@ -12,6 +12,7 @@ import torch
 from nemo_rl_lite.generation.engine import Request
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.utils.errors import RunError
+from tests.support.marks import long
 from tests.support.oracle import stock_logprobs, stock_model
 from tests.support.runs import grpo_config, start_grpo
 from tests.support.sampling import ON_RAY, in_engines, take_step, transport_of
@@ -21,7 +22,7 @@ PROMPT = list(range(3, 80))  # over two of vLLM's cache blocks
 STOP = "e"
 
 
-@pytest.fixture(scope="module", params=[pytest.param("vllm", marks=pytest.mark.vllm), "transformers"])
+@pytest.fixture(scope="module", params=[pytest.param("vllm", marks=pytest.mark.vllm), long("transformers")])
 def started(request, tiny_model, tmp_path_factory):
     """Yields a started GRPO, and the files of its initial state."""
     settings = [

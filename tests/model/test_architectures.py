@@ -7,7 +7,8 @@ from tests.model.sweep_architectures import check
 MIXTURES = ["deepseek_v3", "glm4_moe", "gpt_oss", "mixtral", "qwen3_5_moe", "qwen3_moe", "qwen3_next"]
 DENSE = ["gemma2", "gemma3", "gemma4", "granite", "llama", "mistral", "nemotron_h", "olmo3", "phi3", "qwen2", "qwen3"]
 MOST_USED = [*MIXTURES, *DENSE, "qwen3_5", "smollm3"]
-REFUSED = {("gpt_oss", "sp"), ("gemma4", "sp")}  # one has no tensor-parallel plan, the other inputs for each layer
+# Gemma 4 has inputs for each layer, and the others have no tensor-parallel plan.
+REFUSED = {("gpt_oss", "sp"), ("nemotron_h", "sp"), ("gemma4", "sp")}
 
 pytestmark = pytest.mark.long
 

@@ -9,6 +9,7 @@ from nemo_rl_lite.algorithms.sft.loss import sft_loss
 from nemo_rl_lite.batch import Group
 from nemo_rl_lite.model.transforms.fp8_scaling import HEADROOM, scales_for
 from tests.algorithms.test_dpo import poisoned
+from tests.support.marks import slow
 from tests.support.oracle import drift, stock_loss_and_gradients
 from tests.support.resuming import results, run, stopped_after
 from tests.support.runs import DPO_LOSS, PRECISIONS, assert_exact_first_step, load_policy
@@ -32,7 +33,8 @@ def load(local_group, tiny_model):
     ("family", "precision", "settings"),
     [
         *(("llama", precision, {}) for precision in PRECISIONS),
-        ("llama", "bfloat16-mixed", {"checkpointing": True, "compile": True}),
+        ("llama", "bfloat16-mixed", {"checkpointing": True}),
+        slow("llama", "bfloat16-mixed", {"checkpointing": True, "compile": True}),
         ("llama", "bfloat16", {"lora": {"enabled": True}}),
         *((family, "bfloat16-mixed", {}) for family in ("gpt2", "gemma2", "mixtral", "bamba", "falcon")),
     ],

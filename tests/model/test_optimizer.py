@@ -34,7 +34,8 @@ def test_steps_and_clips_as_torch_does_in_fp32(dtype):
     ours = nn.Parameter(torch.randn(500).to(dtype))
     theirs = nn.Parameter(master(ours))
     config = AdamWConfig(lr=1e-2, weight_decay=0.1, betas=(0.8, 0.95), eps=1e-3)
-    optimizer, oracle = CompensatedAdamW([ours], config), torch.optim.AdamW([theirs], **config.model_dump())
+    optimizer = CompensatedAdamW([ours], config)
+    oracle = torch.optim.AdamW([theirs], **config.model_dump(exclude={"momentum"}))
     for step in range(30):
         ours.grad = (torch.randn(500) * 0.004 * (step + 1)).to(dtype)  # under the limit at first, then over
         theirs.grad = ours.grad.float().clone()
@@ -88,6 +89,7 @@ def step_without_remainder(weight, gradient, state, *settings):
     return adamw.adamw_step(weight, gradient, state, *settings)
 
 
+@pytest.mark.long
 def test_bfloat16_learns_at_a_rate_where_plain_bf16_adamw_stalls(local_group, tiny_model, monkeypatch):
     """With -s, this prints each fall in loss."""
     groups, lr, steps, falls = random_pairs(4), 3e-5, 150, {}

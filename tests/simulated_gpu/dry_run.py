@@ -25,6 +25,7 @@ from nemo_rl_lite.model.heads import LOGPROBS
 from nemo_rl_lite.model.pretrained import load_model_config
 from nemo_rl_lite.model.sizes import meta_model
 from nemo_rl_lite.model.transforms import attention, experts
+from nemo_rl_lite.ops import grouped_linear
 from nemo_rl_lite.ops.sampling import PLAIN, Sampling
 from nemo_rl_lite.parallel import expert
 from nemo_rl_lite.runner.planning import Planner
@@ -77,6 +78,17 @@ def _balanced_rows():
 
     experts.run_on_owners = noting_rows
     return rows_by_rank
+
+
+def _with_balanced_counts(one_by_one):
+    """Stands in for the experts' counts where float32 reads them on the host, as in GRPO's diagnosis."""
+
+    def run(x, weight, bias, counts):
+        LEDGER.wait("the experts' counts")
+        even = [len(own) for own in torch.empty(len(x), 0).tensor_split(len(counts))]
+        return one_by_one(x, weight, bias, torch.tensor(even))
+
+    return run
 
 
 def _full_pack(config, workload):
@@ -145,6 +157,7 @@ def _take_step(config, workload):
     loader.check_model_parallel = lambda *_: []
     loader.check_flash = lambda *_: None
     expert.rows_by_rank = _balanced_rows()
+    grouped_linear._one_by_one = _with_balanced_counts(grouped_linear._one_by_one)
     plan = Planner(config, runtime.MEMORY).plan({})
     pack, totals = _full_pack(config, workload)
     sampling = PLAIN

@@ -10,6 +10,7 @@ import wandb
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.tracking import wandb_client, wandb_run
+from tests.support.marks import long
 from tests.support.resuming import after_logging, assert_same_run, run, stopped_after
 
 
@@ -64,7 +65,7 @@ def server(monkeypatch, tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("outage", [None, "from the start", "from step 2"])
+@pytest.mark.parametrize("outage", [None, long("from the start"), "from step 2"])
 def test_one_run_gets_each_step_once_across_an_outage_and_a_resume(
     unbroken, tiny_model, tmp_path, server, capsys, outage
 ):
@@ -84,7 +85,7 @@ def test_one_run_gets_each_step_once_across_an_outage_and_a_resume(
     assert len(server.names) == 1
 
 
-@pytest.mark.parametrize("down_at", [-1, 2], ids=["from the start", "from step 2"])
+@pytest.mark.parametrize("down_at", [long(-1), 2], ids=["from the start", "from step 2"])
 def test_logging_goes_on_after_an_outage(tiny_model, tmp_path, server, monkeypatch, down_at):
     def switch(step):
         server.is_down = down_at <= step < 5

@@ -47,7 +47,7 @@ def test_a_recipe_fits(algorithm, size):
     assert result["peaks"].get("diagnosis", 0) < result["peaks"]["step"]
 
 
-@pytest.mark.parametrize("size", ["1b-1gpu", "8b-lora", slow("9b-hybrid"), "30b-a3b-2nodes", "32b-4nodes"])
+@pytest.mark.parametrize("size", ["1b-1gpu", slow("8b-lora"), slow("9b-hybrid"), "30b-a3b-2nodes", "32b-4nodes"])
 def test_a_dpo_recipe_fits(size):
     assert checked("dpo", f"size={size}")["mfu"] >= LEAST_MFU.get(size, 0.2)
 

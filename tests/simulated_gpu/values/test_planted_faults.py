@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import CheckpointError
 
-from nemo_rl_lite.model.transforms import attention, order
+from nemo_rl_lite.model.transforms import attention, build
 from nemo_rl_lite.ops.attention import flash
 from nemo_rl_lite.ops.backends import nvrtc
 from nemo_rl_lite.ops.fp8 import FORWARD
@@ -61,7 +61,7 @@ def test_checking_flash_within_the_first_layer_breaks_recomputation(gpu_group, t
 
 @pytest.mark.parametrize("hook_stays", [False, True])
 def test_an_all_reduce_hook_that_stays_is_a_hazard(gpu_group, tiny_model, monkeypatch, ledger, hook_stays):
-    monkeypatch.setattr(order, "needs_fsdp", lambda *_: True)
+    monkeypatch.setattr(build, "needs_fsdp", lambda *_: True)
     policy = load_policy(gpu_group, tiny_model("llama"), "bfloat16-mixed", tokens=64)
     for module in gpu_group.worker.models["policy"].lm.modules():
         if hook_stays and isinstance(module, FSDPModule):
