@@ -109,6 +109,13 @@ def test_data_or_a_reward_that_we_lack_is_never_replaced_by_ours(converted):
     assert "there is no reader for puzzles" in notes
 
 
+@pytest.mark.parametrize("name", ["null", "'${oc.env:NO_SUCH_VARIABLE}'"])
+def test_a_model_that_is_not_named_is_never_replaced_by_ours(converted, name):
+    config, notes = converted(f"policy: {{model_name: {name}}}")
+    assert config["policy.model_name"] == "/path/to/model"
+    assert "it names no model" in notes
+
+
 @pytest.mark.parametrize("text", [BASE, "defaults: base.yaml", "defaults: [base.yaml]", "defaults: gone.yaml"])
 def test_config_points_to_convert(tmp_path, capsys, text):
     (tmp_path / "base.yaml").write_text(BASE)
@@ -153,7 +160,7 @@ def test_nemo_rls_own_examples(tmp_path, capsys):
         if code == 0:
             (tmp_path / "ours.yaml").write_text(printed.out)
             assert rl.load_config(algorithm[1], file=tmp_path / "ours.yaml").data.train.is_named
-            assert yaml.safe_load(printed.out)["policy"]["model_name"] == policy["model_name"]
+            assert yaml.safe_load(printed.out)["policy"]["model_name"] == (policy["model_name"] or "/path/to/model")
         else:
             with capsys.disabled():
                 print(path.name, printed.err.partition("error: ")[2])

@@ -22,6 +22,8 @@ from nemo_rl_lite.utils.terminal import say_error
 _WIDTH = 116
 _OTHER_MEANING = ("data.num_workers",)  # the same name as a key of ours
 _NULL_IS_A_VALUE = ("policy.max_grad_norm", "checkpointing.keep_top_k")
+_MODEL_KEYS = ("policy.model_name", "teacher.model_name")
+_NO_MODEL = "/path/to/model"
 
 
 class Converted(NamedTuple):
@@ -55,6 +57,14 @@ def _copy_or_drop(conversion: Conversion) -> None:
         conversion.notes.append(_listing("Dropped (they are off or empty there)", [*conversion.sections_off, *idle]))
 
 
+def _name_missing_models(conversion: Conversion) -> None:
+    """Keeps our default model from standing in for one that their launcher would have named."""
+    for key in keys_of(SCHEMAS[conversion.algorithm]):
+        if key in _MODEL_KEYS and key not in conversion.ours:
+            conversion.ours[key] = _NO_MODEL
+            conversion.note(key, f"it names no model; replace {_NO_MODEL}")
+
+
 def convert(path: Path) -> Converted:
     values = read_config(path.expanduser())
     algorithm = next((name for name in SCHEMAS if isinstance(values.get(name), dict)), None)
@@ -66,6 +76,7 @@ def convert(path: Path) -> Converted:
         convert_data(conversion)
         convert_algorithm(conversion)
         _copy_or_drop(conversion)
+        _name_missing_models(conversion)
     except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:  # any value may have any type
         raise InputError(f"{path} has a value of another type than NeMo RL takes: {summarize(error)}") from None
     settings = nested(dict(sorted(conversion.ours.items())))
