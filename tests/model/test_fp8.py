@@ -36,7 +36,7 @@ def load(local_group, tiny_model):
         ("llama", "bfloat16-mixed", {"checkpointing": True}),
         slow("llama", "bfloat16-mixed", {"checkpointing": True, "compile": True}),
         ("llama", "bfloat16", {"lora": {"enabled": True}}),
-        *((family, "bfloat16-mixed", {}) for family in ("gpt2", "gemma2", "mixtral", "bamba", "falcon")),
+        *((family, "bfloat16-mixed", {}) for family in ("gpt2", "gemma2", "mixtral", "bamba", "falcon", "qwen3.5")),
     ],
     ids=str,
 )

@@ -26,7 +26,7 @@ def _norm_forward(self: Any, x: Tensor) -> Tensor:
 
 def _gated_norm_forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
     """Gated DeltaNet's norm. The stock one saves several copies of its inputs in fp32."""
-    normalized = rms_norm(hidden_states, self.weight.to(hidden_states.dtype), **self.rms_norm_options)
+    normalized = rms_norm(hidden_states, self.weight.to(hidden_states.dtype), **self.gated_norm_options)
     return nn.functional.silu(gate) * normalized if torch.compiler.is_compiling() else swiglu(gate, normalized)
 
 
@@ -80,11 +80,15 @@ def patch_norms(model: nn.Module) -> str:
         if kind not in found:
             found[kind] = _norm_options(module)
         options = found[kind]
-        if options:
-            vars(module)["rms_norm_options"] = options
-            replace_forward(module, _gated_norm_forward if _is_gated(module) else _norm_forward)
-            patched += 1
-        else:
+        if not options:
             kept[name] += 1
+            continue
+        if _is_gated(module):
+            vars(module)["gated_norm_options"] = options  # under another name, since FP8 fuses only plain norms
+            replace_forward(module, _gated_norm_forward)
+        else:
+            vars(module)["rms_norm_options"] = options
+            replace_forward(module, _norm_forward)
+        patched += 1
     others = "".join(f"; {count} {name} left stock (not a plain RMSNorm)" for name, count in kept.items())
     return f"{patched} deterministic RMSNorm{others}"
