@@ -209,13 +209,14 @@ def test_a_killed_driver_loses_no_saved_step_and_repeats_no_episode(unbroken, ti
 
 
 def test_a_resume_trains_on_the_rollouts_that_were_saved(unbroken, tiny_model, tmp_path, updates):
+    synchronous = unbroken("grpo", "grpo.num_logged_samples=9")  # first, or its updates would replace those below
     folder = tmp_path / "run"
     with resuming.stopped_after(1):  # its rollout was sampled in one batch with the next two
         resuming.run("grpo", tiny_model("llama"), folder, *KILLED)
     saved = what_is_saved(folder)
     assert saved[1]
     resuming.run("grpo", tiny_model("llama"), folder, *KILLED)
-    assert_nothing_is_lost_or_repeated(folder, [saved], unbroken("grpo", "grpo.num_logged_samples=9"))
+    assert_nothing_is_lost_or_repeated(folder, [saved], synchronous)
     for step in saved[1]:
         assert all((values[WEIGHT_VERSIONS] == 0).all() for _, _, values in sequences(updates[step]))
 
