@@ -63,13 +63,17 @@ def _spec_without_weights(config, seed, scores):
     return spec, {name: torch.zeros(()).expand(weight.shape) for name, weight in lm.named_parameters()}
 
 
+def _even_shares(total, count):
+    return [len(share) for share in torch.empty(total, 0).tensor_split(count)]
+
+
 def _balanced_rows():
     """Stands in for the counts of an exchange between experts' owners: every rank gets an equal share."""
     exchange = expert.run_on_owners
     rows = []
 
     def noting_rows(own_experts, x, counts, mesh):
-        rows[:] = [len(own) for own in torch.empty(len(x), 0).tensor_split(mesh.size())]
+        rows[:] = _even_shares(len(x), mesh.size())
         return exchange(own_experts, x, counts, mesh)
 
     def rows_by_rank(*_):
@@ -85,8 +89,7 @@ def _with_balanced_counts(one_by_one):
 
     def run(x, weight, bias, counts):
         LEDGER.wait("the experts' counts")
-        even = [len(own) for own in torch.empty(len(x), 0).tensor_split(len(counts))]
-        return one_by_one(x, weight, bias, torch.tensor(even))
+        return one_by_one(x, weight, bias, torch.tensor(_even_shares(len(x), len(counts))))
 
     return run
 

@@ -58,7 +58,7 @@ def _copy_or_drop(conversion: Conversion) -> None:
 
 
 def _name_missing_models(conversion: Conversion) -> None:
-    """Keeps our default model from standing in for one that their launcher would have named."""
+    """Gives each unnamed model a placeholder, so that our default model cannot stand in for it."""
     for key in keys_of(SCHEMAS[conversion.algorithm]):
         if key in _MODEL_KEYS and key not in conversion.ours:
             conversion.ours[key] = _NO_MODEL
